@@ -1,0 +1,70 @@
+"""Turn recorded episodes into GPU training data.
+
+The names in `__all__` are the public API. Each is imported on first use, so that `import rl_prep` does not load torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rl_prep.building import build
+    from rl_prep.errors import RlPrepError
+    from rl_prep.ingest.fetch import fetch
+    from rl_prep.loading.augment import drop_context, noise_negatives
+    from rl_prep.loading.dataset import EpisodeDataset
+    from rl_prep.loading.loader import Loader
+    from rl_prep.loading.samplers import InfiniteSampler, WeightedSampler
+    from rl_prep.recipes.critic import Critic
+    from rl_prep.recipes.goals import Goals
+    from rl_prep.recipes.transitions import Transitions
+    from rl_prep.recipes.windows import Windows
+    from rl_prep.shards.shard import shard
+    from rl_prep.sources.goal_pools import render_goal_pool
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Critic",
+    "EpisodeDataset",
+    "Goals",
+    "InfiniteSampler",
+    "Loader",
+    "RlPrepError",
+    "Transitions",
+    "WeightedSampler",
+    "Windows",
+    "build",
+    "drop_context",
+    "fetch",
+    "noise_negatives",
+    "render_goal_pool",
+    "shard",
+]
+
+_MODULES = {
+    "Critic": "recipes.critic",
+    "EpisodeDataset": "loading.dataset",
+    "Goals": "recipes.goals",
+    "InfiniteSampler": "loading.samplers",
+    "Loader": "loading.loader",
+    "RlPrepError": "errors",
+    "Transitions": "recipes.transitions",
+    "WeightedSampler": "loading.samplers",
+    "Windows": "recipes.windows",
+    "build": "building",
+    "drop_context": "loading.augment",
+    "fetch": "ingest.fetch",
+    "noise_negatives": "loading.augment",
+    "render_goal_pool": "sources.goal_pools",
+    "shard": "shards.shard",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'rl_prep' has no attribute {name!r}")
+        return getattr(import_module(f"rl_prep.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

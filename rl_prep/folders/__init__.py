@@ -1,0 +1,1 @@
+"""Output folders: the manifest, safe writing, resuming and verifying."""

@@ -1,0 +1,38 @@
+"""Read-only memory maps that hold no file descriptor.
+
+Python's `mmap` keeps a descriptor for each map, so a loader over a few thousand files would run out of them.
+"""
+
+import ctypes
+import mmap
+import os
+import weakref
+from pathlib import Path
+
+import numpy as np
+
+from rl_prep.steps import Array
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+
+class _Region:
+    def __init__(self, address: int, size: int) -> None:
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, True)}
+        weakref.finalize(self, _libc.munmap, address, size).atexit = False
+
+
+def map_file(path: Path) -> Array:
+    """The file's bytes as a uint8 array. The map goes when the last view of it does."""
+    with open(path, "rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        if not size:
+            return np.empty(0, np.uint8)
+        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+    if address == -1:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code), str(path))
+    return np.asarray(_Region(address, size))

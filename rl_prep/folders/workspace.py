@@ -1,0 +1,77 @@
+"""How a task writes files: under a temporary name, hashed on the way, synced, then renamed."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import xxhash
+
+from rl_prep.engine import tick
+from rl_prep.folders.manifest import Json
+from rl_prep.steps import Array
+
+SCRATCH = "scratch/"  # files below this name serve the job alone, and are left out of its output
+
+
+class Writer:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.hash = xxhash.xxh3_128()
+        self.size = 0
+
+    def write(self, data: bytes | Array) -> None:
+        tick()
+        flat = data if isinstance(data, bytes) else np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
+        self.hash.update(flat)
+        self._file.write(flat)
+        self.size += len(flat)
+
+    def npy_header(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
+        header = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(self, header)
+
+
+@contextmanager
+def replacing(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
+    """Write a file that appears whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with open(temporary, "wb", buffering=1 << 18) as file:
+            yield file
+            file.flush()
+            if sync:
+                os.fsync(file.fileno())
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+class Workspace:
+    """The place where a job's files wait until all are done. It remembers what was written through it."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.written: Json = {}
+
+    @contextmanager
+    def create(self, name: str) -> Iterator[Writer]:
+        with replacing(self.root / name) as file:
+            writer = Writer(file)
+            yield writer
+        self.written[name] = {"size": writer.size, "hash": writer.hash.hexdigest()}
+
+    def save(self, name: str, array: Array) -> str:
+        with self.create(name) as writer:
+            writer.npy_header(array.dtype, array.shape)
+            writer.write(array)
+        return name
+
+    def copy(self, name: str, source: Path) -> None:
+        with open(source, "rb") as file, self.create(name) as writer:
+            while chunk := file.read(1 << 20):
+                writer.write(chunk)

@@ -1,0 +1,46 @@
+"""Matching the column names that people type and that data sets use."""
+
+import re
+from collections.abc import Collection, Iterable
+
+MAIN_STATE = (
+    "observation.state",
+    "observations",
+    "observation",
+    "continuous_observations",
+    "discrete_observations",
+    "obs",
+    "states",
+    "state",
+)
+
+
+def plain(name: str) -> str:
+    """`Episode ID`, `episodeId` and `episode_id` are one name."""
+    return re.sub(r"[\s_./-]+", "", name.lower())
+
+
+def match(name: str, names: Collection[str]) -> str | None:
+    """Find `name` exactly, else in another spelling, else as the last part of just one dotted name."""
+    if name in names:
+        return name
+    respelled = [other for other in names if plain(other) == plain(name)]
+    found = respelled or [other for other in names if plain(re.split("[./]", other)[-1]) == plain(name)]
+    return found[0] if len(found) == 1 else None
+
+
+def first_of(usual: Iterable[str], names: Collection[str]) -> str | None:
+    """The first of the usual names that is present in any spelling."""
+    spellings = {plain(name): name for name in reversed(list(names))}
+    return next((name if name in names else spellings[plain(name)] for name in usual if plain(name) in spellings), None)
+
+
+def main_state(names: Collection[str]) -> str | None:
+    nested = [name for name in names if re.fullmatch(r"obs(ervations?)?[./]observation", name.lower())]
+    return first_of([*MAIN_STATE, *nested], names)
+
+
+def without_next(name: str) -> str | None:
+    """`next.reward` gives `reward`; a name without that prefix gives None."""
+    found = re.fullmatch(r"(?i:next)(?:[._/ -]|(?=[A-Z][a-z]))(.+)", name)
+    return found[1] if found else None

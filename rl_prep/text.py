@@ -1,0 +1,40 @@
+"""Wording of names, counts and sizes for messages."""
+
+import re
+from collections.abc import Iterable
+
+_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, with which a data set could drive the terminal, and hide Hub tokens."""
+    return _TOKEN.sub("hf_***", _CONTROL.sub(lambda match: repr(match[0])[1:-1], text))
+
+
+def listing(items: Iterable[object], most: int = 8) -> str:
+    words = [str(item) for item in items]
+    more = f" and {len(words) - most:,} more" if len(words) > most else ""
+    return ", ".join(words[:most]) + more if words else "none"
+
+
+def count(number: int, noun: str) -> str:
+    plural = "es" if noun.endswith("ch") else "s"
+    return f"{number:,} {noun}{'' if number == 1 else plural}"
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 1000:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"
+
+
+def shape_text(shape: Iterable[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def natural(name: str) -> list[tuple[str, int]]:
+    """A sort key that puts episode_2 before episode_10."""
+    return [(word, int(digits or -1)) for word, digits in re.findall(r"([^0-9]*)([0-9]{0,30})", name)]
