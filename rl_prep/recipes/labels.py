@@ -1,0 +1,78 @@
+"""Events in a column, and the labels that lead up to them. Arrays here have an entry for each row of a split.
+
+events   0   0   0   0   0   0   1   0   1   0  |  0   1
+ramp 5   0   0  .2  .4  .6  .8   1  .5   1   0  | .5   1
+"""
+
+from math import prod
+
+import numpy as np
+
+from rl_prep import names
+from rl_prep.errors import DataError, OptionError
+from rl_prep.steps import Array, Steps
+from rl_prep.text import shape_text
+
+
+class Timeline:
+    """A split's rows, laid end to end."""
+
+    def __init__(self, steps: Steps) -> None:
+        self._steps = steps
+        ranges = steps.episodes.rows()
+        self._episodes, self.rows = ranges.locate(np.arange(len(ranges)))
+        self._lasts: Array = ranges.ends - 1
+        self._firsts = ranges.ends - ranges.counts
+
+    def events(self, target: str | None, when: str, threshold: float) -> Array:
+        """The sorted places of the events. Without a target, they are the episodes' last rows."""
+        if target is None:
+            return self._lasts
+        values, real = self._read(target)
+        if when == "positive":
+            found = real & (values > threshold)
+        else:
+            change = np.diff(values, prepend=values[:1])
+            found = real & np.roll(real, 1) & ((change if when == "increase" else -change) > threshold)
+            found[self._firsts] = False
+        places = np.flatnonzero(found)
+        arrives_later = target == self._steps.roles.get("reward") or names.without_next(target)
+        if arrives_later and self._steps.alignment == "from":
+            places = np.unique(np.minimum(places + 1, self._lasts[self._episodes[places]]))
+        return places
+
+    def _read(self, target: str) -> tuple[Array, Array]:
+        """The target's values, and where they are not fillers."""
+        column, episodes = self._steps.columns[target], self._steps.episodes
+        if prod(column.shape) != 1:
+            raise OptionError(f"--target needs one number a row, but {target!r} has shape {shape_text(column.shape)}.")
+        values = column.take(self.rows).reshape(-1)
+        # Floats keep their own precision, in which a reward of 0.1 is not above a threshold of 0.1.
+        values = values if values.dtype.kind == "f" else values.astype(np.int64)
+        real = np.ones(len(values), bool)
+        if column.filler:
+            real[self._firsts[episodes.action_starts > episodes.starts]] = False
+            real[self._lasts[episodes.action_stops < episodes.stops]] = False
+        if len(broken := np.flatnonzero(real & np.isnan(values))):
+            raise DataError(
+                f"{target!r} is NaN at {episodes.place(int(self.rows[broken[0]]))}. "
+                "Choose another --target, or fetch without that episode."
+            )
+        return values, real
+
+    def labels(self, events: Array, kind: str, ramp: int, gamma: float) -> Array:
+        """float64 labels."""
+        labels = np.zeros(len(self.rows))
+        if kind == "binary":
+            labels[events] = 1
+            return labels
+        # Each event owns the rows since the event before it, or since its episode's start.
+        owned = events - np.maximum(np.concatenate([[-1], events[:-1]]), self._firsts[self._episodes[events]] - 1)
+        if kind == "ramp":
+            owned = np.minimum(owned, ramp)
+        distance = np.repeat(np.cumsum(owned) - 1, owned) - np.arange(owned.sum())
+        length = np.repeat(owned, owned)
+        labels[np.repeat(events, owned) - distance] = (
+            (length - distance) / length if kind == "ramp" else gamma**distance
+        )
+        return labels
