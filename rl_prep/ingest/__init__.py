@@ -1,0 +1,1 @@
+"""`fetch`: from a reader's rows to a store."""

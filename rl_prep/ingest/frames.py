@@ -1,0 +1,127 @@
+"""The second pass of `fetch`: copying the frames of the rows that are kept, as they are."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain, groupby, islice
+
+import numpy as np
+
+from rl_prep.engine import Engine, tick
+from rl_prep.errors import DataError
+from rl_prep.folders.job import Job, Task
+from rl_prep.folders.manifest import Json
+from rl_prep.folders.workspace import SCRATCH, Workspace
+from rl_prep.ingest.pieces import Pieces
+from rl_prep.ingest.rows import Rows
+from rl_prep.sources.frames import as_frame
+from rl_prep.sources.reader import Reader, Source, Unit
+from rl_prep.steps import Array
+from rl_prep.store import images
+from rl_prep.store.camera import frame_runs
+from rl_prep.store.parts import spans
+from rl_prep.text import listing
+
+FILE_BYTES = 256 << 20
+_MOST_SIZES = 16
+_WANTED_FILE = f"{SCRATCH}wanted.npy"
+_WANTED = np.dtype([("offset", "<i8"), ("length", "<i8"), ("episode", "<i8"), ("step", "<i8")])
+
+Frame = tuple[bytes | Array, tuple[int, ...]]  # its data, and its channels, height and width
+
+
+def _wanted_frames(reader: Reader, unit: Unit, column: str, wanted: Array) -> Iterator[Frame]:
+    values, position = reader.frames(unit, column), 0
+    channels = 4 if column in reader.layout.stacked else 3
+    for offset, length, episode, first_step in wanted.tolist():
+        for _ in islice(values, offset - position):
+            tick()
+        for step in range(first_step, first_step + length):
+            try:
+                frame = as_frame(next(values, None), partial(reader.read_picture, unit))
+                yield frame, (channels, *images.measure(frame)) if isinstance(frame, bytes) else frame.shape
+            except images.BadFrame as problem:
+                raise DataError(
+                    f"{unit.name}: cannot decode the frame {column!r} at episode {episode}, step {step}: {problem}. "
+                    "Repair it, or leave that episode out with --episodes."
+                ) from None
+            tick(1)
+        position = offset + length
+    next(values, None)  # reaching the end lets an archive check its CRC
+
+
+def _write_file(space: Workspace, stem: str, frames: Iterator[Frame], first: Frame) -> Json:
+    """Images go in end to end, followed by their int64 bounds. Arrays go in as bare [N, C, H, W] bytes."""
+    encoded = isinstance(first[0], bytes)
+    file, bounds, shapes = f"{stem}.{'images' if encoded else 'u8'}", [0], set()
+    with space.create(file) as writer:
+        for data, shape in chain([first], frames):
+            writer.write(data)
+            bounds.append(writer.size)
+            shapes.add(shape)
+            if writer.size >= FILE_BYTES:
+                break
+        if encoded:
+            writer.write(bytes(-writer.size % 8) + np.array(bounds, "<i8").tobytes())
+    form = {"kind": "images"} if encoded else {"kind": "array", "offset": 0, "shape": first[1]}
+    return {"file": file, **form, "count": len(bounds) - 1, "shapes": sorted(shapes)[:_MOST_SIZES]}
+
+
+def _copy_frames(
+    reader: Reader, unit: Unit, column: str, span: tuple[int, int], stem: str, space: Workspace
+) -> list[Json]:
+    wanted = np.load(space.root / _WANTED_FILE, mmap_mode="r")[slice(*span)]
+    files: list[Json] = []
+    frames = _wanted_frames(reader, unit, column, wanted)
+    for _, alike in groupby(frames, lambda frame: None if isinstance(frame[0], bytes) else frame[1]):
+        while (first := next(alike, None)) is not None:
+            files.append(_write_file(space, f"{stem}-{len(files):03d}", alike, first) | {"source": unit.name})  # noqa: B031
+    return files
+
+
+def camera_spec(name: str, table: str, files: list[Json]) -> Json:
+    shapes = sorted({tuple(shape) for file in files for shape in file.pop("shapes")})
+    if len(channels := {shape[0] for shape in shapes}) > 1:
+        raise DataError(
+            f"The frames of {name!r} differ in their channels ({listing(channels)}). Fetch episodes that agree, "
+            "with --episodes."
+        )
+    return {
+        "name": name,
+        "channels": shapes[0][0],
+        "sizes": [shape[1:] for shape in shapes[:_MOST_SIZES]],
+        "rows": table,
+        "files": files,
+    }
+
+
+def write_frames(job: Job, engine: Engine, source: Source, pieces: Pieces, rows: Rows) -> dict[str, Json]:
+    """The specs of the cameras that are not video. Their frames stay in the source's order, behind a table of rows."""
+    layout, episodes = source.reader.layout, rows.episodes
+    cameras = {name: number for number, name in enumerate(layout.cameras) if name not in source.clips}
+    if not cameras:
+        return {}
+    order = np.argsort(rows.addresses)
+    first_rows, first_frames = np.cumsum(rows.lengths) - rows.lengths, np.empty_like(order)
+    first_frames[order] = np.cumsum(rows.lengths[order]) - rows.lengths[order]
+    is_twin, addresses = np.divmod(rows.addresses[order], rows.twin_base)
+    units = pieces.unit_starts.searchsorted(addresses, side="right") - 1
+    places = episodes.stops.searchsorted(first_rows[order], side="right")
+    wanted = np.empty(len(order), _WANTED)
+    wanted["offset"], wanted["length"] = addresses - pieces.unit_starts[units], rows.lengths[order]
+    wanted["episode"], wanted["step"] = episodes.ids[places], first_rows[order] - episodes.starts[places]
+    job.space.save(_WANTED_FILE, wanted)
+    stretches = list(spans((np.diff(units) != 0) | (np.diff(is_twin) != 0)))
+    tasks = []
+    for name, number in cameras.items():
+        for part, (start, stop) in enumerate(stretches):
+            unit, column = pieces.units[units[start]], layout.twins[name] if is_twin[start] else name
+            call = partial(_copy_frames, source.reader, unit, column, (start, stop), f"frames/{number}/{part:05d}")
+            tasks.append(Task(f"frames-{number}-{part}", int(wanted["length"][start:stop].sum()), call))
+    results = iter(job.run(engine, "Copying frames", "frames", tasks))
+    table = frame_runs(first_rows, first_frames, rows.lengths)
+    return {
+        name: camera_spec(
+            name, job.space.save(f"frames/{number}/rows.npy", table), [*chain(*islice(results, len(stretches)))]
+        )
+        for name, number in cameras.items()
+    }

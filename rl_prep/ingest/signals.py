@@ -1,0 +1,175 @@
+"""From a reader's block to plain arrays: numbers for the columns, and what the roles say about each row."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rl_prep import names
+from rl_prep.errors import DataError
+from rl_prep.sources.layout import FLAGS, Layout, is_one_hot
+from rl_prep.sources.reader import Block
+from rl_prep.steps import Array
+
+_TRUTH = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0, "": np.nan}
+_LONGEST_TEXT = 2000
+
+
+@dataclass
+class Signals:
+    rows: int
+    columns: dict[str, Array]  # numbers, or text as NumPy strings
+    keys: dict[str, Array]  # `id0`, `id1`, ..., `step` and `lane`, where the source has them
+    marks: dict[str, Array]  # `starts`, `ended`, `terminal` and `filler`
+    padded: set[str]
+
+
+def action_name(layout: Layout) -> str | None:
+    """Several columns that are joined into the action go by a new name."""
+    parts = layout.roles.get("action", ())
+    return None if not parts else parts[0] if len(parts) == 1 else "+".join(parts)
+
+
+def _plain(values: Array, shape: tuple[int, ...]) -> Array | None:
+    """Numbers with NaN for null, or text. None where it is neither."""
+    if np.ma.isMaskedArray(values) and values.dtype != object:
+        if np.ma.getmaskarray(values).all():
+            return np.full((len(values), *shape), np.nan, np.float32)
+        if np.ma.is_masked(values):
+            return np.asarray(np.ma.filled(values.astype(np.result_type(values.dtype, np.float32)), np.nan))
+    values = np.asarray(values)
+    if values.dtype.kind in "biuf":
+        return values.astype(values.dtype.newbyteorder("="), copy=False)
+    texts = [
+        value.decode(errors="replace") if values.dtype.kind == "S" else value or "" if value is None else value
+        for value in values.tolist()
+    ]
+    return np.array(texts, str) if all(isinstance(text, str) and len(text) <= _LONGEST_TEXT for text in texts) else None
+
+
+class Interpreter:
+    """Reads the blocks of one unit."""
+
+    def __init__(self, layout: Layout, unit: str) -> None:
+        self._layout, self._unit, self._row = layout, unit, 0
+
+    def _fault(self, name: str, role: str, place: int, problem: str) -> DataError:
+        return DataError(
+            f"{self._unit}, row {self._row + place + 1}: the {role} column {name!r} {problem}. Repair it, or choose "
+            f"another with --column {role if role != 'done' else 'terminal'}=NAME (or =none)."
+        )
+
+    def _column(self, columns: dict[str, Array], name: str, role: str) -> Array:
+        if name not in columns:
+            raise self._fault(name, role, 0, "is missing from this file, or its rows differ in shape")
+        return columns[name]
+
+    def _numbers(self, columns: dict[str, Array], name: str, role: str) -> Array:
+        values = self._column(columns, name, role)
+        if values.dtype.kind != "U":
+            return values
+        numbers = np.empty(len(values))
+        for place, text in enumerate(values.tolist()):
+            try:
+                numbers[place] = _TRUTH[text.strip().lower()] if text.strip().lower() in _TRUTH else float(text)
+            except ValueError:
+                raise self._fault(name, role, place, f"holds {text[:40]!r}, which is not a number") from None
+        return numbers
+
+    def _key(self, columns: dict[str, Array], name: str, role: str) -> Array:
+        """Integers wherever the values are whole, however they are spelled. Other ids stay text."""
+        values = self._column(columns, name, role).reshape(-1)
+        if values.dtype.kind == "U" and role != "step":
+            values = np.char.strip(values)
+            if len(empty := np.flatnonzero(values == "")):
+                raise self._fault(name, role, int(empty[0]), "is empty")
+            return values
+        values = self._numbers(columns, name, role).reshape(-1)
+        if values.dtype.kind == "f":
+            if len(null := np.flatnonzero(~np.isfinite(values))):
+                raise self._fault(name, role, int(null[0]), "is empty")
+            if len(broken := np.flatnonzero((values % 1 != 0) | (np.abs(values) > 2**62))):
+                if role == "step":
+                    raise self._fault(
+                        name, role, int(broken[0]), f"holds {values[broken[0]]}, which is not a whole number"
+                    )
+                return values.astype(str)
+        return values.astype(np.int64)
+
+    def _flag(self, columns: dict[str, Array], role: str, rows: int) -> Array:
+        if (name := self._layout.role(role)) is None:
+            return np.zeros(rows, bool)
+        columns[name] = np.nan_to_num(self._numbers(columns, name, role).reshape(rows)) != 0
+        return columns[name]
+
+    def _actions(self, block: Block, columns: dict[str, Array]) -> tuple[Array, Array]:
+        """The actions, with integers kept as integers, and the rows that have none."""
+        parts, absent = [], np.ones(block.rows, bool)
+        for name in self._layout.roles["action"]:
+            values, given = self._numbers(columns, name, "action"), block.columns[name]
+            missing = np.isnan(values).reshape(block.rows, -1)
+            absent &= missing.all(1)
+            if given.dtype.kind in "biu" and (missing.all(1) == missing.any(1)).all():
+                values = np.nan_to_num(values).astype(np.int64)
+            parts.append(values)
+        actions = (
+            np.concatenate([part.reshape(block.rows, -1) for part in parts], 1) if len(parts) > 1 else parts[0].copy()
+        )
+        actions[absent] = 0
+        return actions[:, 0] if actions.dtype.kind != "f" and actions.shape[1:] == (1,) else actions, absent
+
+    def _dreamer_fillers(self, first: Array, signals: list[Array]) -> Array:
+        for values in signals:
+            first = first & ~np.nan_to_num(values).reshape(len(first), -1).any(1)
+        return first
+
+    def read(self, block: Block) -> Signals:
+        layout, rows = self._layout, block.rows
+        columns = {
+            name: plain
+            for name, values in block.columns.items()
+            if (plain := _plain(values, layout.shapes[name])) is not None
+        }
+        keys = {
+            f"id{place}": self._key(columns, name, "episode")
+            for place, name in enumerate(layout.roles.get("episode", ()))
+        }
+        keys |= {role: self._key(columns, name, role) for role in ("step", "lane") if (name := layout.role(role))}
+        if block.episode is not None:
+            keys["id0"] = np.full(rows, block.episode)
+        starts = self._flag(columns, "first", rows) | (False if block.starts is None else block.starts)
+        fillers = np.zeros(rows, bool) if block.fillers is None else block.fillers.copy()
+        action, reward = action_name(layout), layout.role("reward")
+        if action:
+            columns[action], absent = self._actions(block, columns)
+            fillers |= absent
+        if reward:
+            columns[reward] = self._numbers(columns, reward, "reward").reshape(rows)
+        terminal, truncated, done = (self._flag(columns, role, rows) for role in FLAGS)
+        if layout.dreamer:
+            first = starts | (keys["step"] == 0 if "step" in keys else False)
+            fillers |= self._dreamer_fillers(first, [columns[name] for name in (action, reward) if name])
+        elif layout.role("first") and names.plain(layout.role("done") or "") == "islast":
+            fillers |= done  # RLDS: the last row holds only the last state
+        if reward:
+            columns[reward] = np.where(fillers & np.isnan(columns[reward]), 0, columns[reward]).astype(
+                columns[reward].dtype
+            )
+        if action and layout.one_hot:
+            if not (fillers.all() or is_one_hot(columns[action][~fillers])):
+                raise DataError(
+                    f"{self._unit}: the actions are not one-hot as in the first file. Keep them as they are with "
+                    f"--column action={action}."
+                )
+            columns[action] = columns[action].argmax(1)
+        ended = terminal | truncated | done
+        if discount := layout.role("discount"):
+            terminal = (self._numbers(columns, discount, "terminal").reshape(rows) == 0) & ~(
+                fillers & (layout.alignment == "into")
+            )
+        elif layout.lone_flag:
+            terminal = ended & (layout.done == "terminal")
+        elif not layout.role("terminal"):
+            terminal = done & ~truncated
+        self._row += rows
+        marks = {"starts": starts, "ended": ended, "terminal": terminal, "filler": fillers}
+        return Signals(rows, columns, keys, marks, set(block.padded))

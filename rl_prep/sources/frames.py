@@ -1,0 +1,88 @@
+"""Frames as sources spell them: bytes, base64, data URLs, paths, or arrays of numbers."""
+
+import base64
+import binascii
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rl_prep import names
+from rl_prep.steps import Array
+from rl_prep.store import images
+from rl_prep.store.images import BadFrame
+from rl_prep.text import shape_text
+
+_FRAME_WORDS = re.compile("frame|image|img|pixel|rgb|screen|camera")
+_CHANNELS = (1, 3, 4)
+
+
+def is_path(value: Any) -> bool:
+    return isinstance(value, str) and len(value) < 4096 and value.strip().lower().endswith(images.SUFFIXES)
+
+
+def encoded(value: Any) -> bytes | None:
+    """The image file that a value holds, if it holds one."""
+    if isinstance(value, np.ndarray):
+        fits = value.ndim == 1 and value.dtype.kind in "iu" and len(value) > 16
+        value = value.astype(np.uint8).tobytes() if fits else None
+    if isinstance(value, bytes) and images.is_image(value[:16]):
+        return value
+    if not isinstance(value, str | bytes):
+        return None
+    text = value.encode("ascii", "replace") if isinstance(value, str) else value
+    text = text.partition(b",")[2] if text.startswith(b"data:") else text
+    try:
+        data = base64.urlsafe_b64decode(text + b"==")
+    except binascii.Error:
+        return None
+    return data if images.is_image(data[:16]) else None
+
+
+def first_value(sample: Array) -> Any:
+    return next((value for value in sample if value is not None), None)
+
+
+def is_camera(name: str, sample: Array) -> bool:
+    """Judge a column by its first rows. The name only decides where the content leaves doubt."""
+    first, named = first_value(sample), bool(_FRAME_WORDS.search(names.plain(name)))
+    if is_path(first) or any(encoded(value) for value in sample):
+        return True
+    if not isinstance(first, np.ndarray):
+        return named and isinstance(first, bytes)
+    if first.dtype.kind not in "iu" or (first.size and not 0 <= first.min() <= first.max() <= 255):
+        return False
+    if first.ndim == 3 and (first.shape[2] in _CHANNELS or first.shape[0] in _CHANNELS):
+        return named or (first.dtype == np.uint8 and first.size >= 48)
+    observed = first.dtype == np.uint8 and names.main_state([name]) is not None and first.size >= 1024
+    return first.ndim in (2, 3) and (named or observed)
+
+
+def is_depth(sample: Array) -> bool:
+    data = encoded(first_value(sample))
+    try:
+        return data is not None and images.is_deep(images.header(data)[2])
+    except BadFrame:
+        return False  # reported with its episode and step when it is copied
+
+
+def as_frame(value: Any, read: Callable[[str], bytes]) -> bytes | Array:
+    """An image file's bytes, or uint8 [C, H, W]. `read` gives the content of a path."""
+    if value is None or np.ma.is_masked(value):
+        raise BadFrame("it is null")
+    if is_path(value):
+        return read(value.strip())
+    if data := encoded(value):
+        return data
+    if not isinstance(value, np.ndarray):
+        raise BadFrame("it is not an image, base64 text of one, or the path of one")
+    if value.ndim not in (2, 3) or value.dtype.kind not in "iu":
+        raise BadFrame(f"it is {value.dtype} of shape {shape_text(value.shape)}, not integers by height and width")
+    if value.dtype != np.uint8 and not 0 <= value.min() <= value.max() <= 255:
+        raise BadFrame("its values are not all between 0 and 255")
+    frame = np.atleast_3d(np.asarray(value, np.uint8))
+    if frame.shape[2] in _CHANNELS or (frame.shape[0] not in _CHANNELS and frame.shape[2] <= frame.shape[0]):
+        frame = frame.transpose(2, 0, 1)
+    images.check_size(*frame.shape[1:])
+    return frame

@@ -1,0 +1,32 @@
+"""A `datasets.Dataset` from Python. It is written out as one Arrow file, which is then read like any other."""
+
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from rl_prep.errors import DataError, OptionError
+from rl_prep.text import listing
+
+
+def spill(dataset: Any, split: str | None, folder: Path) -> Path:
+    if isinstance(dataset, dict) and all(hasattr(part, "with_format") for part in dataset.values()):
+        if (split or "train") not in dataset:
+            raise OptionError(
+                f"The DatasetDict has no split {split or 'train'!r}. Give split= one of: {listing(dataset)}."
+            )
+        dataset = dataset[split or "train"]
+    if not hasattr(dataset, "with_format"):
+        raise OptionError(f"The source must be a path, a Hub id or a datasets.Dataset, not a {type(dataset).__name__}.")
+    from datasets.table import embed_table_storage  # whoever has a Dataset has this
+
+    # An Image column may hold only paths. The Dataset is the caller's own, so they are followed wherever they lead.
+    tables = map(embed_table_storage, dataset.with_format("arrow").iter(batch_size=256))
+    if (first := next(tables, None)) is None:
+        raise DataError("The Dataset has no rows. Check its split and filters.")
+    path = folder / "datasets.Dataset"
+    with pa.ipc.new_stream(path, first.schema) as writer:
+        for table in chain([first], tables):
+            writer.write_table(table)
+    return path

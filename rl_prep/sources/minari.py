@@ -1,0 +1,90 @@
+"""Minari data sets. Those in HDF5 go to `hdf5_episodes`; this reads the Arrow and Parquet ones."""
+
+import json
+import posixpath
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from rl_prep.errors import DataError
+from rl_prep.sources.arrays import ArrayReader, Arrays, sample_arrays
+from rl_prep.sources.arrow_values import ArrowRows
+from rl_prep.sources.files import Files, Root, reading
+from rl_prep.sources.hdf5_episodes import open_hdf5_episodes, short_names
+from rl_prep.sources.layout import choose_layout
+from rl_prep.sources.options import FetchOptions
+from rl_prep.sources.reader import Source, Unit
+from rl_prep.sources.table_files import table_batches
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+def _box_shapes(name: str, space: Any) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """Arrow storage flattens each Box, so its shape has to come from the space."""
+    space = json.loads(space) if isinstance(space, str) else space
+    parts = space.get("subspaces", {})
+    for key, part in parts.items() if isinstance(parts, dict) else enumerate(parts):
+        yield from _box_shapes(f"{name}.{key}", part)
+    if space.get("type") == "Box":
+        yield name, tuple(space["shape"])
+
+
+def _arrays(root: Root, name: str, shapes: Shapes) -> Arrays:
+    batches = [columns for _, columns in table_batches(root.path(name), name)]
+    arrays = {}
+    for column in batches[0]:
+        values = pa.chunked_array([batch[column] for batch in batches])
+        has_filler = column.split(".")[0] in ("actions", "rewards", "terminations", "truncations")
+        arrays[column.replace(".", "/")] = ArrowRows(values[:-1] if has_filler else values, shapes.get(column))
+    return short_names(arrays)
+
+
+@dataclass(frozen=True)
+class MinariTables(ArrayReader):
+    shapes: Shapes = field(default_factory=dict)
+
+    def episodes(self, unit: Unit) -> Iterator[tuple[int, Arrays]]:
+        yield unit.episodes[0][0], _arrays(self.root, unit.name, self.shapes)
+
+
+def minari_folders(names: list[str]) -> list[str]:
+    """The `data` folders of the Minari sets among these files."""
+    listed = set(names)
+    hdf5 = (posixpath.dirname(name) for name in names if posixpath.basename(name) == "main_data.hdf5")
+    tables = (found[1] or "" for name in names if (found := re.fullmatch(r"(?:(.*)/)?\d+/part-0\.\w+", name)))
+    return sorted({*hdf5, *(folder for folder in tables if posixpath.join(folder, "metadata.json") in listed)})
+
+
+def open_minari(files: Files, folder: str, options: FetchOptions) -> Source:
+    if (main := posixpath.join(folder, "main_data.hdf5")) in files.sizes:
+        return open_hdf5_episodes(files, [main], options)
+    pattern = re.compile(re.escape(posixpath.join(folder, "")) + r"(\d+)/part-(\d+)\.\w+")
+    parts = [found for name in files.sizes if (found := pattern.fullmatch(name))]
+    if extra := [found[0] for found in parts if int(found[2])]:
+        raise DataError(f"{extra[0]}: an episode in several parts is not read. Join them into part-0.")
+    ids = [int(found[1]) for found in parts]
+    units = [Unit(parts[place][0], ((ids[place], ""),)) for place in options.choose(ids)]
+    metadata = files.json(name := posixpath.join(folder, "metadata.json"))
+    with reading(name):
+        shapes = dict(
+            [
+                *_box_shapes("observations", metadata["observation_space"]),
+                *_box_shapes("actions", metadata["action_space"]),
+            ]
+        )
+    files.get([units[0].name])
+    with reading(units[0].name):
+        sample, _ = sample_arrays(_arrays(files.root, units[0].name, shapes), options)
+    layout = choose_layout(
+        "Minari",
+        sample,
+        options,
+        alignment="from",
+        whole_episodes=True,
+        use_twins=False,
+        ignored_roles=("episode", "step", "lane"),
+    )
+    return Source(files, MinariTables(files.root, layout, shapes), units, selected=True)

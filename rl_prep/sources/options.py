@@ -1,0 +1,99 @@
+"""The options of `fetch`."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rl_prep.errors import OptionError
+from rl_prep.options import RunOptions, choice, option, whole
+from rl_prep.steps import Array
+from rl_prep.text import listing
+
+ROLES = ("frames", "action", "reward", "episode", "step", "terminal", "truncated")
+
+
+def _parse_episodes(value: Any) -> str:
+    if not isinstance(value, str):
+        value = ",".join(
+            str(whole("An episode id", item)) for item in (value if isinstance(value, Iterable) else [value])
+        )
+    if not re.fullmatch(r"(\d+(-\d+)?,)+", value.replace(" ", "") + ","):
+        raise ValueError(value)
+    return str(value.replace(" ", ""))
+
+
+def _parse_columns(value: Any) -> dict[str, list[str]]:
+    if not isinstance(value, Mapping):
+        pairs = [item.split("=", 1) for item in ([value] if isinstance(value, str) else value)]
+        if len(value := dict(pairs)) < len(pairs):
+            raise OptionError("--column names a role twice. Give each role once; ROLE=A,B takes several columns.")
+    columns = {}
+    for role, given in value.items():
+        chosen = given.split(",") if isinstance(given, str) else list(given or ())
+        if len(chosen) > 1 and role not in ("frames", "action", "episode"):
+            raise OptionError(f"--column {role} takes one column, not {listing(chosen)}.")
+        columns[choice("The role in --column", role, ROLES)] = [] if chosen in ([""], ["none"]) else chosen
+    return columns
+
+
+@dataclass(frozen=True, kw_only=True)
+class FetchOptions(RunOptions):
+    revision: str | None = option(None, "A branch, tag or commit on the Hub.")
+    config: str | None = option(None, "Which of the data set's configurations to read.")
+    split: str | None = option(None, "Which of the source's splits to read. Default: train.")
+    subdir: str | None = option(None, "Read only this folder of the source.", metavar="PATH")
+    episodes: str | int | Iterable[int] | None = option(
+        None, "The ids to keep, such as 0-9,20.", parse=_parse_episodes, metavar="IDS"
+    )
+    max_episodes: int | None = option(None, "Keep only the first N episodes.", int, low=1)
+    camera: Sequence[str] = option((), "A camera to keep. Default: all.")
+    column: Mapping[str, str | Sequence[str] | None] | Sequence[str] | None = option(
+        None,
+        f"Give a column a role, or say ROLE=none. Roles: {', '.join(ROLES)}.",
+        list,
+        parse=_parse_columns,
+        metavar="ROLE=NAME",
+    )
+    alignment: str | None = option(
+        None, "Whether a row's action led into its frame, or followed from it.", choices=("into", "from")
+    )
+    done: str | None = option(
+        None, "What a lone done flag means. Default: terminal.", choices=("terminal", "truncated")
+    )
+    trim_end: int = option(0, "Rows to drop from the end of each episode.", low=0)
+    decimal: str | None = option(
+        None, "The decimal mark of text files, where it is ambiguous.", choices=("point", "comma")
+    )
+
+    @property
+    def roles(self) -> dict[str, list[str]]:
+        return _parse_columns(self.column or {})
+
+    @property
+    def cameras(self) -> list[str]:
+        return [*self.roles.get("frames", ()), *self.camera]
+
+    @property
+    def selects(self) -> bool:
+        return self.episodes is not None or self.max_episodes is not None
+
+    @property
+    def id_ranges(self) -> list[tuple[int, int]]:
+        """--episodes as (first, last) pairs."""
+        spans = [item.split("-") for item in str(self.episodes).split(",")] if self.episodes else []
+        return [(int(span[0]), int(span[-1])) for span in spans]
+
+    def choose(self, ids: Sequence[int] | Array, strict: bool = True) -> Array:
+        """The places in `ids` of the episodes to keep. A range may have holes, but must not be empty."""
+        ids = np.asarray(ids, np.int64)
+        wanted = np.full(len(ids), self.episodes is None)
+        for first, last in self.id_ranges:
+            found = (ids >= first) & (ids <= last)
+            if strict and not found.any():
+                asked = first if first == last else f"{first}-{last}"
+                raise OptionError(f"There is no episode {asked}. Give --episodes some of: {listing(np.sort(ids), 20)}.")
+            wanted |= found
+        return np.flatnonzero(wanted)[: self.max_episodes]
