@@ -1,0 +1,84 @@
+"""From sample numbers to a batch. The dataset, the loader and `shard` all come through here."""
+
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from rl_prep.draws import Draws
+from rl_prep.errors import OptionError
+from rl_prep.loading.buffers import Buffers
+from rl_prep.loading.normalize import Normalizer
+from rl_prep.recipes.base import Frames, Samples
+from rl_prep.steps import Array
+from rl_prep.store.camera import Camera
+from rl_prep.store.pixels import Size, fit
+from rl_prep.text import shape_text
+
+Batch = dict[str, torch.Tensor]
+A = TypeVar("A")
+B = TypeVar("B")
+
+_BYTES = Normalizer("none", "uint8")
+_CARRIERS = {"uint8": "u1", "float32": "f4", "float16": "i2", "bfloat16": "i2"}
+
+
+def convert(batch: Mapping[str, A], change: Callable[[str, A], B]) -> dict[str, B]:
+    """Change each value once, so that keys which share one (`actions` and `input_ids`) still do."""
+    done: dict[int, B] = {}
+    for name, value in batch.items():
+        if id(value) not in done:
+            done[id(value)] = change(name, value)
+    return {name: done[id(value)] for name, value in batch.items()}
+
+
+class Batcher:
+    def __init__(
+        self, samples: Samples, cameras: Mapping[str, Camera], resize: Size | None, normalizer: Normalizer
+    ) -> None:
+        self.samples, self.normalizer, self._resize = samples, normalizer, resize
+        self.cameras = {name: cameras[name] for name in samples.cameras}
+        self.shapes = {name: (camera.channels, *camera.size(resize)) for name, camera in self.cameras.items()}
+        self._buffers = Buffers()
+        for name, camera in self.cameras.items():
+            normalizer.check(name, camera.channels)
+            if name in samples.pool:
+                self._check_pictures(camera, samples.pool[name])
+
+    def _check_pictures(self, camera: Camera, pictures: Array) -> None:
+        if not (self._resize or camera.spec.get("resized")) and pictures.shape[1:3] != camera.sizes[0]:
+            raise OptionError(
+                f"The pool's pictures are {shape_text(pictures.shape[1:3])}, but the frames of {camera.name!r} are "
+                f"{shape_text(camera.sizes[0])}. Bring both to one size with --resize."
+            )
+
+    def _read(self, frames: Frames, normalizer: Normalizer) -> Array:
+        camera, shape = self.cameras[frames.camera], self.shapes[frames.camera]
+        out = self._buffers.empty((frames.rows.size, *shape), np.dtype(_CARRIERS[normalizer.dtype_name]))
+        put = np.copyto if normalizer == _BYTES else normalizer.put
+        camera.read(frames.rows.reshape(-1), out, put)
+        if frames.outside:
+            self._check_pictures(camera, frames.outside[1])
+            planes = np.empty((1, *shape), np.uint8)
+            for slot, picture in zip(*frames.outside, strict=True):
+                fit(picture, planes[0])
+                put(out[slot : slot + 1], planes)
+        return out.reshape(*frames.rows.shape, *shape)
+
+    def arrays(self, index: Array, draws: Draws, normalizer: Normalizer = _BYTES) -> tuple[dict[str, Array], list[str]]:
+        """The batch as NumPy arrays, and the keys that hold frames."""
+        picked = self.samples.pick(index, draws)
+        arrays = convert(picked, lambda _, part: self._read(part, normalizer) if isinstance(part, Frames) else part)
+        if self.samples.calls_user:
+            arrays = self.samples.finish(arrays)
+        return arrays, [name for name in arrays if isinstance(picked.get(name), Frames)]
+
+    def batch(self, index: Array, draws: Draws) -> Batch:
+        """The batch, normalized on the CPU."""
+        late = self.samples.calls_user  # the user's functions see uint8
+        arrays, frame_keys = self.arrays(index, draws, _BYTES if late else self.normalizer)
+        batch = convert(arrays, lambda _, array: torch.from_numpy(array))
+        for name in frame_keys:
+            batch[name] = self.normalizer.apply(batch[name]) if late else batch[name].view(self.normalizer.dtype)
+        return batch

@@ -1,0 +1,52 @@
+"""Moving batches to a device. On CUDA, uint8 goes through pinned memory on a stream of its own, so that the copy
+overlaps the model's work, and is normalized there."""
+
+import torch
+
+from rl_prep.errors import OptionError
+from rl_prep.loading.batcher import Batch, convert
+from rl_prep.loading.normalize import Normalizer
+
+
+class Mover:
+    def __init__(self, device: torch.device | str | int, normalizer: Normalizer) -> None:
+        try:
+            self.device = torch.device(device)
+        except (RuntimeError, TypeError):
+            raise OptionError(f'{device!r} is not a device. Give "cpu", "cuda", "cuda:1" or the like.') from None
+        self._normalizer = normalizer
+        self._stream: torch.cuda.Stream | None = None
+        if self.device.type == "cuda":
+            if (self.device.index or 0) >= torch.cuda.device_count():
+                raise OptionError(
+                    f'torch finds no GPU {self.device}. Use device="cpu", or install a CUDA build of torch.'
+                )
+            if self.device.index is None:
+                self.device = torch.device("cuda", torch.cuda.current_device())
+            self._stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    def stage(self, batch: Batch) -> Batch:
+        """Runs on a loader thread. torch does not reuse pinned memory until the copy from it has finished."""
+        if self._stream is None:
+            return batch
+        with torch.cuda.device(self.device):
+            return convert(batch, lambda _, tensor: tensor.pin_memory())
+
+    def deliver(self, batch: Batch, frame_keys: list[str]) -> Batch:
+        """Runs on the caller's thread, and does not wait for the device."""
+        if self.is_cpu:
+            return batch
+        if self._stream is None:
+            batch = convert(batch, lambda _, tensor: tensor.to(self.device))
+        else:
+            current = torch.cuda.current_stream(self.device)
+            with torch.cuda.stream(self._stream):
+                batch = convert(batch, lambda _, tensor: tensor.to(self.device, non_blocking=True))
+            current.wait_stream(self._stream)
+            for tensor in batch.values():
+                tensor.record_stream(current)
+        return batch | {name: self._normalizer.apply(batch[name]) for name in frame_keys}

@@ -1,0 +1,114 @@
+"""The loader's order, for a plain torch DataLoader."""
+
+from collections.abc import Iterator, Mapping, Sized
+from typing import Any
+
+import numpy as np
+import torch
+
+from rl_prep.draws import Draws
+from rl_prep.errors import OptionError
+from rl_prep.loading.order import Order, Weights, ranks
+from rl_prep.loading.state import check_state, make_state
+from rl_prep.options import whole
+
+_CHUNK = 1024
+
+
+class _Stream(torch.utils.data.Sampler[int]):
+    """Epochs of `length` positions laid end to end, of which rank r takes r, r + ranks, and so on."""
+
+    def __init__(self, order: Order, length: int, seed: int, rank: int | None, world_size: int | None) -> None:
+        self._order, self._length, self._seed = order, length, whole("seed", seed)
+        self._rank, self._world_size = ranks(rank, world_size)
+        self._settings = {"data": f"{order.size}/{length}", "seed": self._seed, "shuffle": order.shuffle}
+        self._origin = self._position = 0  # counted over all ranks: where this iteration began, and where it is
+        self._restored = False
+
+    def _run(self, stop: int | None) -> Iterator[int]:
+        self._origin, self._restored = self._position, False
+        while stop is None or self._position < stop:
+            epoch, start = divmod(self._position + self._rank, self._length)
+            positions = np.arange(start, min(start + _CHUNK * self._world_size, self._length), self._world_size)
+            weights, expected = self._order.weights, self._position
+            for sample in self._order.samples(Draws(self._seed, epoch, positions)).tolist():
+                expected = self._position = expected + self._world_size
+                yield sample
+                if self._order.weights is not weights or self._position != expected or (stop and expected >= stop):
+                    break
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of an epoch. Right after `load_state_dict`, naming the state's own epoch keeps its place."""
+        if not (self._restored and epoch == self._position // self._length):
+            self._origin = self._position = whole("epoch", epoch) * self._length
+
+    def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
+        """A DataLoader with workers draws ahead of its caller. With one, pass `consumed`: the samples that this
+        rank has used since the iteration began."""
+        position = self._position if consumed is None else self._origin + whole("consumed", consumed) * self._world_size
+        return make_state(self._settings, self._order.weights, position=position)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        check_state(state, self._settings, ("position",), self._order.weights is not None)
+        if state["weights"] is not None:
+            self._order.weights = Weights(state["weights"], self._order.size)
+        self._origin = self._position = int(state["position"])
+        self._restored = True
+
+
+class InfiniteSampler(_Stream):
+    """Every sample once an epoch, epoch after epoch. `data` is a dataset or its length."""
+
+    def __init__(
+        self,
+        data: Sized | int,
+        *,
+        shuffle: bool = True,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        size = whole("The length of the data", len(data) if isinstance(data, Sized) else data, 1)
+        super().__init__(Order(size, bool(shuffle)), size, seed, rank, world_size)
+
+    def __iter__(self) -> Iterator[int]:
+        return self._run(None)
+
+
+class WeightedSampler(_Stream):
+    """Draws with replacement. An epoch has `num_samples` draws, by default one for each weight, shared evenly by
+    the ranks."""
+
+    def __init__(
+        self,
+        weights: Any,
+        num_samples: int | None = None,
+        *,
+        seed: int = 0,
+        infinite: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        checked = Weights(weights)
+        size = len(checked.values)
+        length = size if num_samples is None else whole("num_samples", num_samples, 1)
+        super().__init__(Order(size, True, checked), length, seed, rank, world_size)
+        self._infinite = infinite
+        if not len(self):
+            raise OptionError(f"An epoch of {length} draws leaves some rank without any. Raise num_samples.")
+
+    def __len__(self) -> int:
+        return self._length // self._world_size
+
+    def update_weights(self, weights: Any, index: Any = None) -> None:
+        """Replace all weights, or those of the samples in `index`, from the next draw on."""
+        self._order.weights = (self._order.weights or Weights(weights)).updated(weights, index)
+
+    def __iter__(self) -> Iterator[int]:
+        if self._infinite:
+            return self._run(None)
+        epoch, start = divmod(self._position, self._length)
+        if start and (not self._restored or self._length - start < self._world_size):
+            epoch += 1
+            self._position = epoch * self._length
+        return self._run((epoch + 1) * self._length - self._world_size + 1)

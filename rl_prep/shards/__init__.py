@@ -1,0 +1,1 @@
+"""`shard`: compact and ready-made .pt files."""

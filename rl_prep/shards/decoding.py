@@ -1,0 +1,90 @@
+"""Decoding a camera's frames, each once, into uint8 .pt files: compact shards, for good or for one job."""
+
+from collections.abc import Iterator
+from functools import partial
+from math import prod
+
+import numpy as np
+import torch
+
+from rl_prep.engine import Engine, tick
+from rl_prep.folders.job import Job, Task
+from rl_prep.folders.manifest import Json
+from rl_prep.folders.tensor_file import write_tensors
+from rl_prep.folders.workspace import Workspace
+from rl_prep.shards.plan import Plan
+from rl_prep.steps import Array, Ranges
+from rl_prep.store.camera import Camera
+from rl_prep.store.pixels import fit
+
+# Small sets are cut finer than --shard-size asks, so that all cores have work.
+_TASKS, _FEWEST_FRAMES = 16, 128
+_WRITE_BYTES = 1 << 20
+
+
+def frame_shape(plan: Plan, name: str) -> tuple[int, int, int]:
+    camera = plan.selection.store.cameras[name]
+    return camera.channels, *camera.size(plan.resize)
+
+
+def _rows(runs: Array, start: int, stop: int) -> Array:
+    """The rows of the frames from `start` to `stop`."""
+    near = runs[max(runs["frame"].searchsorted(start, side="right") - 1, 0) : runs["frame"].searchsorted(stop)]
+    frames = np.arange(start, stop)
+    found = near[near["frame"].searchsorted(frames, side="right") - 1]
+    rows: Array = found["row"] + frames - found["frame"]
+    return rows
+
+
+def _cuts(camera: Camera, runs: Array, most: int) -> Iterator[tuple[int, int]]:
+    """Spans of at most `most` frames. In a video they begin at key frames, where that is possible."""
+    total = len(Ranges(runs["row"], runs["count"]))
+    aim, start = min(most, max(-(-total // _TASKS), _FEWEST_FRAMES)), 0
+    while start < total:
+        length = min(aim, total - start)
+        if "video" in camera.kinds and start + length < total:
+            cheap = np.flatnonzero(camera.cheap_starts(_rows(runs, start, min(start + most + 1, total))))[1:]
+            cheap = np.append(cheap, total - start) if total - start <= most else cheap
+            length = int(cheap[np.abs(cheap - aim).argmin()]) if len(cheap) else most
+        yield start, start + length
+        start += length
+
+
+def _decode(plan: Plan, name: str, table: str, span: tuple[int, int], file: str, space: Workspace) -> Json:
+    shape = frame_shape(plan, name)
+    rows = _rows(np.load(space.root / table, mmap_mode="r"), *span)
+    frames = plan.selection.store.cameras[name].decode(rows)
+    buffer = np.empty((max(1, _WRITE_BYTES // prod(shape)), *shape), np.uint8)
+
+    def contents() -> Iterator[Array]:
+        for start in range(0, len(rows), len(buffer)):
+            part = buffer[: len(rows) - start]
+            for slot in part:
+                fit(next(frames), slot)
+            tick(len(part))
+            yield part
+
+    with space.create(file) as writer:
+        offset = write_tensors(writer, torch.empty((len(rows), *shape), dtype=torch.uint8), contents())
+    return {"file": file, "kind": "array", "count": len(rows), "offset": offset, "shape": shape}
+
+
+def decode_cameras(job: Job, engine: Engine, plan: Plan, wanted: dict[str, Array], prefix: str) -> list[Json]:
+    """Decode the FRAME_RUNS that are `wanted` of each camera, into files below `prefix`. Gives the cameras' specs."""
+    specs: list[Json] = []
+    tasks: list[Task] = []
+    owners: list[Json] = []
+    for number, (name, runs) in enumerate(wanted.items()):
+        camera, shape = plan.selection.store.cameras[name], frame_shape(plan, name)
+        table = job.space.save(f"{prefix}frames/{number}/rows.npy", runs)
+        resized = bool(plan.resize or camera.spec.get("resized"))
+        specs.append(
+            {"name": name, "channels": shape[0], "sizes": [shape[1:]], "resized": resized, "rows": table, "files": []}
+        )
+        for part, span in enumerate(_cuts(camera, runs, max(1, int(plan.options.shard_size) // prod(shape)))):
+            call = partial(_decode, plan, name, table, span, f"{prefix}frames/{number}/shard-{part:05d}.pt")
+            tasks.append(Task(f"decode-{number}-{part}", span[1] - span[0], call))
+            owners.append(specs[-1])
+    for spec, file in zip(owners, job.run(engine, "Decoding", "frames", tasks), strict=True):
+        spec["files"].append(file)
+    return specs

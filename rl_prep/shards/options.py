@@ -1,0 +1,41 @@
+"""The options of `shard`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rl_prep.errors import OptionError
+from rl_prep.options import DTYPES, NORMALIZATIONS, RunOptions, option, parse_bytes, parse_resize
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardOptions(RunOptions):
+    compact: bool = option(False, "Keep each frame once, as uint8, for rl_prep.Loader, instead of finished batches.")
+    batch_size: int | None = option(None, "Samples in a batch. Default: 32.", int, low=1)
+    resize: int | str | Sequence[int] | None = option(
+        None, "Height by width, such as 240x320, or 64 for a square.", parse=parse_resize, metavar="HxW"
+    )
+    normalize: str | None = option(
+        None, "The range of the pixels. Default: symmetric, -1 to 1.", choices=NORMALIZATIONS
+    )
+    dtype: str | None = option(
+        None, "The type of the pixels; uint8 is not normalized. Default: float32.", choices=DTYPES
+    )
+    shard_size: int | str = option(
+        "256MB", "The size that a file stays below, such as 256MB or 1GiB.", parse=parse_bytes, metavar="SIZE"
+    )
+    max_samples: int | None = option(None, "Write only the first N samples of each split.", int, low=1)
+    seed: int = option(0, "Decides the shuffle and the goals, and for a store the split.", low=0)
+    shuffle: bool = option(True, "Shuffle the training split.")
+    context: int | None = option(None, "Frames before a window's target. Default for a store: 9.", int, low=0)
+    val: float | None = option(
+        None, "For a store: the share of episodes to hold out. Default: 0.", float, low=0, high=1
+    )
+
+    def __post_init__(self) -> None:
+        if self.dtype is not None:
+            object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))
+        super().__post_init__()
+        if self.compact and self.max_samples:
+            raise OptionError(
+                "--compact keeps every frame, so --max-samples cannot apply. Use fetch --max-episodes instead."
+            )
