@@ -1,0 +1,106 @@
+PYTHON ?= python3
+BIN := .venv/bin
+RL_PREP := $(BIN)/rl-prep
+INSTALLED := .venv/.installed
+DEMO := out/demo
+
+# For your own data: make fetch DATASET=owner/name, then make critic and make shard.
+STORE ?= data/store
+CRITIC ?= data/critic
+FROM ?= $(if $(wildcard $(CRITIC)/manifest.json),$(CRITIC),$(STORE))
+SHARDS ?= data/shards
+
+# $(call flag,NAME,VALUE) gives --NAME VALUE where VALUE is set, and $(call switch,NAME,VALUE) gives --NAME.
+flag = $(if $(2),--$(1) "$(2)")
+switch = $(if $(filter-out 0 no false,$(2)),--$(1))
+COMMON = $(call switch,overwrite,$(OVERWRITE)) $(ARGS)
+
+.DEFAULT_GOAL := help
+.PHONY: help install demo test lint fetch critic shard clean bench bench-scale \
+	examples example-world-model example-critic example-goals example-record
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-20s %s\n", $$1, $$2}' Makefile
+	@echo "fetch, critic and shard also take OVERWRITE=1, and ARGS=\"...\" for any other option."
+
+install: $(INSTALLED) ## Create .venv with the pinned development versions
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+demo: install ## Run fetch, build and shard on the Doom and Crafter episodes in examples/
+	$(RL_PREP) fetch examples/data/doom -o $(DEMO)/doom --overwrite
+	$(RL_PREP) build-windows $(DEMO)/doom -o $(DEMO)/doom-windows --context 9 --overwrite
+	$(RL_PREP) shard $(DEMO)/doom-windows -o $(DEMO)/doom-shards --resize 60x80 --batch-size 12 --overwrite
+	$(RL_PREP) fetch examples/data/crafter -o $(DEMO)/crafter --overwrite
+	$(RL_PREP) build-critic $(DEMO)/crafter -o $(DEMO)/crafter-critic --target ainventory_wood --when increase \
+		--size 800 --val 0.2 --overwrite
+	$(RL_PREP) shard $(DEMO)/crafter-critic -o $(DEMO)/crafter-shards --overwrite
+	$(BIN)/python examples/load_shard.py $(DEMO)/doom-shards $(DEMO)/crafter-shards
+
+test: install ## Run the tests
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+lint: install ## Run ruff on everything, and strict mypy on the source
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+fetch: install ## DATASET=owner/name [STORE REVISION CONFIG SPLIT SUBDIR EPISODES MAX_EPISODES CAMERA]
+	@test -n "$(DATASET)" || { echo "Name the episodes: make fetch DATASET=owner/name, or a folder."; exit 2; }
+	$(RL_PREP) fetch "$(DATASET)" -o "$(STORE)" $(call flag,revision,$(REVISION)) $(call flag,config,$(CONFIG)) \
+		$(call flag,split,$(SPLIT)) $(call flag,subdir,$(SUBDIR)) $(call flag,episodes,$(EPISODES)) \
+		$(call flag,max-episodes,$(MAX_EPISODES)) $(call flag,camera,$(CAMERA)) $(COMMON)
+
+critic: install ## Build a critic set [STORE CRITIC TARGET WHEN THRESHOLD LABELS SIZE VAL SEED]
+	$(RL_PREP) build-critic "$(STORE)" -o "$(CRITIC)" $(call flag,target,$(TARGET)) $(call flag,when,$(WHEN)) \
+		$(call flag,threshold,$(THRESHOLD)) $(call flag,labels,$(LABELS)) $(call flag,size,$(SIZE)) \
+		$(call flag,val,$(VAL)) $(call flag,seed,$(SEED)) $(COMMON)
+
+shard: install ## Shard the critic set, or else the store [FROM SHARDS RESIZE BATCH_SIZE NORMALIZE DTYPE COMPACT=1]
+	$(RL_PREP) shard "$(FROM)" -o "$(SHARDS)" $(call flag,resize,$(RESIZE)) $(call flag,batch-size,$(BATCH_SIZE)) \
+		$(call flag,normalize,$(NORMALIZE)) $(call flag,dtype,$(DTYPE)) $(call flag,seed,$(SEED)) \
+		$(call switch,compact,$(COMPACT)) $(COMMON)
+
+examples: example-world-model example-critic example-goals example-record ## Run all four examples
+
+example-world-model: install ## Train a next-frame model on Doom shards, with nothing but torch
+	$(RL_PREP) fetch examples/data/doom -o out/examples/doom --overwrite
+	$(RL_PREP) shard out/examples/doom -o out/examples/doom-shards --context 2 --resize 48x64 --batch-size 8 \
+		--val 0.25 --seed 1 --overwrite
+	$(BIN)/python examples/world_model.py out/examples/doom-shards
+
+example-critic: install ## Train a Crafter critic, with and without oversampling
+	$(BIN)/python examples/critic.py examples/data/crafter out/examples
+
+example-goals: install ## Train to reach goals under torchrun, stop, and resume
+	$(BIN)/python examples/record_gymnasium.py out/examples/car-episodes --env MountainCar-v0 --episodes 100 --hold 12
+	$(RL_PREP) fetch out/examples/car-episodes -o out/examples/car --overwrite
+	$(RL_PREP) build-goals out/examples/car -o out/examples/car-goals --mix geometric=1 --gamma 0.8 --overwrite
+	rm -f out/examples/goals.ckpt
+	$(TORCHRUN) examples/goals.py out/examples/car-goals out/examples/goals.ckpt --stop-at 700
+	$(TORCHRUN) examples/goals.py out/examples/car-goals out/examples/goals.ckpt --stop-at 2000
+
+TORCHRUN = OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1
+
+example-record: install ## Record Gymnasium episodes, fetch them and inspect them
+	$(BIN)/python examples/record_gymnasium.py out/examples/cartpole-episodes
+	$(RL_PREP) fetch out/examples/cartpole-episodes -o out/examples/cartpole --overwrite
+	$(RL_PREP) inspect out/examples/cartpole
+
+.venv-peers/.installed: benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --requirement benchmarks/peers.txt
+	touch $@
+
+bench: install .venv-peers/.installed ## Measure rl-prep beside its peers and the hardware's limits
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-scale: install .venv-peers/.installed ## Measure how time and memory grow with the data
+	$(BIN)/python -m benchmarks.scale $(ARGS)
+
+clean: ## Remove out/ and the caches; data/ and the environments stay
+	rm -rf out build dist .mypy_cache .pytest_cache .ruff_cache .hypothesis
+	find rl_prep tests examples benchmarks -name __pycache__ -prune -exec rm -rf {} +

@@ -1,0 +1,3 @@
+from rl_prep.cli.app import main
+
+main()

@@ -1,0 +1,147 @@
+"""The commands. Each imports its work only when it runs, so that --help answers at once."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+import rl_prep
+from rl_prep.cli.commands import add_command
+from rl_prep.cli.terminal import say
+from rl_prep.cli.views import show_inspection, show_written
+from rl_prep.folders.folder import Folder
+from rl_prep.recipes.base import Recipe
+from rl_prep.shards.options import ShardOptions
+from rl_prep.sources.options import FetchOptions
+from rl_prep.text import count
+
+Out = Annotated[Path, typer.Option("--out", "--output", "-o", help="The folder to write.")]
+AnyFolder = Annotated[Path, typer.Argument(help="A store, a dataset or shards.")]
+
+app = typer.Typer(
+    help="Turn recorded episodes into GPU training data: fetch, then build, then shard.",
+    epilog="\b\nExample:\n  rl-prep fetch owner/name -o data/store\n  rl-prep shard data/store -o data/shards",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 110},
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        say(f"rl-prep {rl_prep.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    # rl-prep reports its own retries, without the client's URLs.
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+
+
+def _done(out: Path) -> None:
+    from rl_prep.report.summary import overview
+
+    show_written(out, overview(Folder(out)))
+
+
+def _fetch(
+    source: Annotated[str, typer.Argument(help="A Hub id or URL, a folder or a file.")], out: Out, **options: Any
+) -> None:
+    """Read episodes from the Hub or from disk into a store."""
+    _done(rl_prep.fetch(source, out, **options))
+
+
+def _builder(recipe: type[Recipe]) -> Callable[..., None]:
+    def build(
+        store: Annotated[Path, typer.Argument(help="The output of fetch.")],
+        out: Out,
+        val: Annotated[float, typer.Option(help="The share of episodes to hold out for validation.")] = 0.0,
+        seed: Annotated[int, typer.Option(help="Decides the split and the oversampling.")] = 0,
+        overwrite: Annotated[
+            bool, typer.Option("--overwrite", help="Replace what rl-prep wrote in the output folder.")
+        ] = False,
+        **options: Any,
+    ) -> None:
+        _done(rl_prep.build(store, out, recipe(**options), val=val, seed=seed, overwrite=overwrite))
+
+    return build
+
+
+def _shard(
+    path: Annotated[Path, typer.Argument(help="A dataset, or a store to cut into windows.")], out: Out, **options: Any
+) -> None:
+    """Write finished batches, or compact shards, as .pt files."""
+    _done(rl_prep.shard(path, out, **options))
+
+
+def _inspect(
+    path: AnyFolder,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
+    frames: Annotated[bool, typer.Option(help="Decode every frame to check it.")] = True,
+) -> None:
+    """Show what a folder holds, and audit its episodes."""
+    from rl_prep.report.summary import summarize
+
+    summary = summarize(path, frames)
+    if as_json:
+        print(json.dumps(summary, indent=1, allow_nan=False))
+    else:
+        show_inspection(path, summary)
+
+
+def _preview(
+    path: AnyFolder,
+    out: Annotated[
+        Path, typer.Option("--out", "--output", "-o", help="A .png for a contact sheet, or a .gif for an episode.")
+    ],
+    split: Annotated[Literal["train", "val"], typer.Option(help="The split to show.")] = "train",
+    samples: Annotated[int, typer.Option(help="Samples on the sheet; for a critic set, of each class.")] = 6,
+    episode: Annotated[int | None, typer.Option(help="The episode that a .gif plays. Default: the first.")] = None,
+    seed: Annotated[int, typer.Option(help="Chooses the samples.")] = 0,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a file that is not an earlier preview.")
+    ] = False,
+) -> None:
+    """Draw what the model will get."""
+    from rl_prep.report.preview import preview
+
+    preview(path, out, split=split, samples=samples, episode=episode, seed=seed, overwrite=overwrite)
+    say(f"wrote {out}", "Done: ", "bold green")
+
+
+def _verify(path: AnyFolder) -> None:
+    """Check every file's size and hash against the manifest."""
+    from rl_prep.report.verify import verify
+
+    say(f"{count(verify(path), 'file')} match the manifest.", "OK: ", "bold green")
+
+
+_BUILDERS: list[tuple[type[Recipe], str, str]] = [
+    (rl_prep.Windows, "--context 9 --val 0.1", "Cut black-padded windows of context and a target."),
+    (rl_prep.Critic, "--target ainventory_wood --when increase", "Label frames by events, and even out the classes."),
+    (rl_prep.Transitions, "--n-step 3 --gamma 0.99", "Make transitions, with n-step rewards and discounts."),
+    (rl_prep.Goals, "--mix future=0.8,random=0.2", "Make transitions with hindsight goals."),
+]
+
+add_command(app, "fetch", _fetch, "lerobot/pusht -o data/store --max-episodes 20", FetchOptions)
+for _recipe, _example, _help in _BUILDERS:
+    add_command(
+        app, f"build-{_recipe.name}", _builder(_recipe), f"data/store -o data/{_recipe.name} {_example}", _recipe, _help
+    )
+add_command(app, "shard", _shard, "data/windows -o data/shards --resize 64x64 --batch-size 32", ShardOptions)
+add_command(app, "inspect", _inspect, "data/store")
+add_command(app, "preview", _preview, "data/windows -o windows.png")
+add_command(app, "verify", _verify, "data/shards")
+
+
+def main() -> None:
+    app(prog_name="rl-prep")

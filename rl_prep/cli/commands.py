@@ -1,0 +1,66 @@
+"""Making a command from a function and the options dataclass that it shares with the library."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Annotated, Any, Literal
+
+import typer
+
+from rl_prep.cli.terminal import err, reporting, say
+from rl_prep.errors import RlPrepError
+from rl_prep.options import Options, Rule
+
+
+def _parameter(name: str, default: Any, rule: Rule) -> inspect.Parameter:
+    flag = f"--{name.replace('_', '-')}"
+    kind: Any = Literal[rule.choices] if rule.choices else list[str] if rule.kind is list else rule.kind
+    help = f"{rule.help} Repeatable." if rule.kind is list else rule.help
+    metavar = rule.metavar or ("NAME" if rule.kind is list else None)
+    default = None if default == () else default
+    option = typer.Option(f"{flag}/--no-{flag[2:]}" if default is True else flag, help=help, metavar=metavar)
+    annotation: Any = Annotated[kind | None if default is None else kind, option]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _option_parameters(options: type[Options]) -> list[inspect.Parameter]:
+    """The class's own options first, then those that it inherits."""
+    specs = sorted(fields(options), key=lambda spec: spec.name not in inspect.get_annotations(options))
+    return [_parameter(spec.name, spec.default, spec.metadata["rule"]) for spec in specs if "rule" in spec.metadata]
+
+
+def add_command(
+    app: typer.Typer,
+    name: str,
+    function: Callable[..., None],
+    example: str,
+    options: type[Options] | None = None,
+    help: str | None = None,
+) -> None:
+    """`function` gets the dataclass's options as keywords. Errors for users are printed without a traceback."""
+
+    def command(**values: Any) -> None:
+        try:
+            with reporting():
+                function(**values)
+        except BrokenPipeError:
+            raise
+        except (RlPrepError, OSError) as error:
+            say(str(error), "Error: ", "bold red", err)
+            raise typer.Exit(1) from None
+        except KeyboardInterrupt:
+            say("Interrupted. The same command goes on from the files that were finished.", console=err)
+            raise typer.Exit(130) from None
+
+    own = [
+        parameter
+        for parameter in inspect.signature(function).parameters.values()
+        if parameter.kind != parameter.VAR_KEYWORD
+    ]
+    own = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own]
+    parameters = [*own[:2], *(_option_parameters(options) if options else ()), *own[2:]]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    app.command(
+        name, help=help or function.__doc__, epilog=f"\b\nExample:\n  rl-prep {name} {example}", no_args_is_help=True
+    )(command)

@@ -1,0 +1,101 @@
+"""Printing. Notes and progress go to stderr, results to stdout, and no text is ever read as markup."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.text import Text
+
+from rl_prep import progress
+from rl_prep.text import printable, size_text
+
+_SECONDS_A_LINE = 5
+
+out = Console(markup=False, highlight=False, emoji=False)
+err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+
+def say(message: str, label: str = "", style: str = "", console: Console = out) -> None:
+    console.print(Text.assemble((label, style), printable(message)), soft_wrap=True)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage(), "Warning: " if record.levelno >= logging.WARNING else "", "yellow", err)
+
+
+class _Meter:
+    def __init__(self, total: int, unit: str) -> None:
+        self._total, self._unit, self._start = total, unit, time.monotonic()
+        self.done, self.lock = 0, threading.Lock()
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._start
+
+    def _amount(self, amount: float) -> str:
+        return size_text(amount) if self._unit == "B" else f"{amount:,.0f} {self._unit}"
+
+    def status(self) -> str:
+        rate = self.done / max(self.elapsed, 1e-6)
+        done = size_text(self.done) if self._unit == "B" else f"{self.done:,}"
+        left = timedelta(seconds=round((self._total - self.done) / rate)) if rate else "?"
+        ending = f"took {self.elapsed:.1f} s" if self.done >= self._total else f"{left} left"
+        return f"{done} of {self._amount(self._total)}, {self._amount(rate)}/s, {ending}"
+
+
+@contextmanager
+def _bar(label: str, total: int, unit: str) -> Iterator[progress.Advance]:
+    meter = _Meter(total, unit)
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(24),
+        TextColumn("{task.fields[status]}", markup=False),
+    )
+    with Progress(*columns, console=err, transient=True) as bar:
+        task = bar.add_task(printable(label), total=total, status="")
+
+        def advance(amount: int) -> None:
+            with meter.lock:
+                meter.done += amount
+                bar.update(task, completed=meter.done, status=meter.status())
+
+        yield advance
+    if meter.elapsed > 0.2:
+        say(f"{label}: {meter.status()}", console=err)
+
+
+@contextmanager
+def _lines(label: str, total: int, unit: str) -> Iterator[progress.Advance]:
+    meter, due = _Meter(total, unit), _SECONDS_A_LINE
+
+    def advance(amount: int) -> None:
+        nonlocal due
+        with meter.lock:
+            meter.done += amount
+            if meter.elapsed > due:
+                due += _SECONDS_A_LINE
+                say(f"{label}: {meter.status()}", console=err)
+
+    yield advance
+    say(f"{label}: {meter.status()}", console=err)
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """Show the library's notes and progress while a command runs."""
+    handler, level = _Notes(), progress.logger.level
+    progress.logger.addHandler(handler)
+    progress.logger.setLevel(logging.INFO)
+    progress.display = _bar if err.is_terminal else _lines
+    try:
+        yield
+    finally:
+        progress.display = None
+        progress.logger.setLevel(level)
+        progress.logger.removeHandler(handler)

@@ -1,0 +1,167 @@
+"""How summaries look on the terminal."""
+
+import shlex
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from rl_prep.cli.terminal import out, say
+from rl_prep.folders.manifest import KINDS, Json
+from rl_prep.text import count, listing, printable, shape_text, size_text
+
+_BAR = 30
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], words: int = 1) -> None:
+    """The first `words` columns are text, and the rest numbers."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for place, heading in enumerate(headings):
+        table.add_column(heading, justify="left" if place < words else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    console = out if out.is_terminal else Console(width=200)  # a log has no right edge
+    console.print(table)
+
+
+def show_selection(selection: Json) -> None:
+    for split, counts in selection["splits"].items():
+        say(f"{count(counts['samples'], 'sample')} from {count(counts['episodes'], 'episode')}", f"{split}: ", "bold")
+        for end in ("last", "first"):
+            if dropped := counts.get(f"dropped_{end}_steps"):
+                say(f"  {count(dropped, 'step')} dropped, because an episode's {end} state was not recorded")
+        if "classes" in counts:
+            say(f"  {count(counts['events'], 'event')}")
+            rows = (
+                (
+                    name,
+                    f"{c['before']:,}",
+                    f"{c['natural_share']:.1%}",
+                    f"{c['after']:,}",
+                    f"{c['distinct']:,}",
+                    f"{c['repeat']:.1f}x",
+                )
+                for name, c in counts["classes"].items()
+            )
+            _table(("class", "before", "share", "after", "distinct", "repeat"), rows)
+    if mix := selection["splits"]["train"].get("mix"):
+        say(listing(f"{kind} {share:g}" for kind, share in mix.items()), "goals: ", "bold")
+
+
+def _show_keys(keys: Json) -> None:
+    _table(
+        ("key", "dtype", "shape"),
+        ((name, key["dtype"], str(["B", *key["shape"]]).replace("'", "")) for name, key in keys.items()),
+        3,
+    )
+
+
+def show_written(path: Path, summary: Json) -> None:
+    """The closing summary of a writing command, with the next one to run."""
+    kind, folder = summary["kind"], shlex.quote(str(path))
+    counts = (
+        f"{count(summary['episodes'], 'episode')}, {count(summary['rows'], 'row')}, "
+        if kind in ("store", "compact")
+        else ""
+    )
+    if "selection" in summary:
+        show_selection(summary["selection"])
+    if "keys" in summary:
+        _show_keys(summary["keys"])
+    say(
+        f"{path} holds {KINDS[kind]}: {counts}{size_text(summary['bytes'])} in {count(summary['files'], 'file')}.",
+        "Done: ",
+        "bold green",
+    )
+    sibling = shlex.quote(f"{path}-{'windows' if kind == 'store' else 'shards'}")
+    first = str(path / "train" / "shard-00000.pt")
+    following = {
+        "store": f"rl-prep build-windows {folder} -o {sibling} (or audit it: rl-prep inspect {folder})",
+        "dataset": f"rl-prep shard {folder} -o {sibling} --compact",
+        "compact": f"for batch in rl_prep.Loader({str(path)!r}): ...",
+        "shards": f"for batch in torch.load({first!r}, weights_only=True, mmap=True): ...",
+    }
+    say(following[kind], "Next: ", "bold")
+
+
+def _figure(values: Any, reduce: str) -> str:
+    """One number for a column: of a vector, the extreme of its components or the range that they span."""
+    numbers = np.array(values, float).reshape(-1)
+    if not len(numbers := numbers[np.isfinite(numbers)]):
+        return "-"
+    low, high = f"{numbers.min():.4g}", f"{numbers.max():.4g}"
+    return {"min": low, "max": high}.get(reduce, low if low == high else f"{low} to {high}")
+
+
+def _show_histogram(title: str, bins: list[Json]) -> None:
+    say("", f"\n{title}", "bold")
+    most, mark = max((entry["count"] for entry in bins), default=1), "█" if out.encoding.startswith("utf") else "#"
+    for entry in bins:
+        span = f"{entry['low']:.4g}" + (f" to {entry['high']:.4g}" if entry["high"] != entry["low"] else "")
+        say(f"  {span:>20} {entry['count']:>11,} {mark * -(-_BAR * entry['count'] // most)}")
+
+
+def _show_contents(summary: Json) -> None:
+    lengths = summary["lengths"]
+    say(f"{lengths['min']:,} to {lengths['max']:,} rows, median {lengths['median']:,.0f}", "lengths: ", "bold")
+    say(
+        f"{count(summary['terminations'], 'termination')}, {count(summary['timeouts'], 'time-out')} or stopped",
+        "ends: ",
+        "bold",
+    )
+    for name, camera in summary["cameras"].items():
+        levels = "".join(
+            f", {key} {' '.join(f'{value:.1f}' for value in camera[key])}" for key in ("mean", "std") if key in camera
+        )
+        sizes = listing(shape_text([camera["channels"], *size]) for size in camera["sizes"])
+        say(f"{name}, {sizes}, stored as {listing(camera['stored_as'])}{levels}", "camera: ", "bold")
+    if summary["val_episodes"]:
+        say(listing(summary["val_episodes"], 12), "val episodes: ", "bold")
+    say("", "\nColumns, over the training split", "bold")
+    roles = {name: f" ({role})" for role, name in summary["roles"].items() if name.removesuffix("s") != role}
+    rows = (
+        (
+            name + roles.get(name, ""),
+            "text" if "texts" in c else c["dtype"],
+            shape_text(c["shape"]),
+            *(_figure(c[key], key) for key in ("min", "max", "mean", "std")),
+        )
+        for name, c in summary["columns"].items()
+    )
+    _table(("column", "type", "shape", "min", "max", "mean", "std"), rows, 3)
+    for title, bins in summary["histograms"].items():
+        _show_histogram(title.capitalize(), bins)
+    say("", "\nFindings" if summary["findings"] else "\nNo findings.", "bold")
+    for finding in summary["findings"]:
+        say(f"{finding['message']}\n  {finding['remedy']}", "- ", "yellow")
+
+
+def show_inspection(path: Path, summary: Json) -> None:
+    source = summary["source"]
+    say(
+        f"{KINDS[summary['kind']]}, {size_text(summary['bytes'])} in {count(summary['files'], 'file')}",
+        f"{printable(str(path))}: ",
+        "bold",
+    )
+    say(
+        f"{source['name']} ({source['format']})" + (f" at commit {source['commit']}" if "commit" in source else ""),
+        "source: ",
+        "bold",
+    )
+    say(f"{summary['episodes']:,}, with {count(summary['rows'], 'row')}", "episodes: ", "bold")
+    say(summary["alignment"], "alignment: ", "bold")
+    if selection := summary.get("selection"):
+        options = [f"{name}={value}" for name, value in selection["options"].items() if value not in (None, [])]
+        say(f"{selection['recipe']} ({listing(options, 20)})", "recipe: ", "bold")
+        show_selection(selection)
+    if "batches" in summary:
+        say(listing(f"{name}={value}" for name, value in summary["batches"].items()), "batches: ", "bold")
+    if "keys" in summary:
+        _show_keys(summary["keys"])
+    else:
+        _show_contents(summary)

@@ -1,0 +1,1 @@
+"""`inspect` and `preview`: statistics, findings and pictures."""

@@ -1,0 +1,97 @@
+"""Small drawing parts for previews: tiles, captions, plots, and putting them side by side."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from rl_prep.steps import Array
+
+PAPER, INK, FAINT, ACCENT = "#ffffff", "#1f2328", "#9aa1a9", "#d9480f"
+_COLOURS = ("#1c7ed6", "#e8590c", "#2f9e44", "#ae3ec9", "#f08c00", "#0c8599", "#e03131", "#5c6670")
+_FONT = ImageFont.load_default(12)
+_LINE = 15
+
+
+def frame_tile(frame: Array, side: int) -> Image.Image:
+    """uint8 [C, H, W], scaled so that its longer side is `side`. Channels that are not RGB stand side by side."""
+    pixels = frame.transpose(1, 2, 0) if len(frame) == 3 else np.concatenate(list(frame), axis=1)
+    image = Image.fromarray(np.ascontiguousarray(pixels)).convert("RGB")
+    scale = side / max(frame.shape[1:])
+    size = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
+    return image.resize(size, Image.Resampling.NEAREST if scale >= 1 else Image.Resampling.LANCZOS)
+
+
+def _scaled(values: Array, low: float, high: float, height: int) -> Array:
+    scaled: Array = (
+        height - 4 - (np.nan_to_num(values, posinf=high, neginf=low) - low) / (high - low or 1) * (height - _LINE - 8)
+    )
+    return scaled
+
+
+def _limits(values: Array) -> tuple[float, float]:
+    finite = values[np.isfinite(values)]
+    return float(finite.min(initial=0)), float(finite.max(initial=0))
+
+
+def _axes(title: str, low: float, high: float, size: tuple[int, int]) -> tuple[Image.Image, ImageDraw.ImageDraw]:
+    image = Image.new("RGB", size, "#f6f8fa")
+    draw = ImageDraw.Draw(image)
+    zero = float(_scaled(np.zeros(1), low, high, size[1])[0])
+    draw.line([(0, zero), (size[0], zero)], FAINT)
+    draw.text((3, 1), f"{title} {low:.3g} to {high:.3g}".strip(), INK, _FONT)
+    return image, draw
+
+
+def bar_tile(vector: Array, scale: Array, side: int) -> Image.Image:
+    """A vector's components as bars, on the range of the values in `scale`."""
+    low, high = _limits(scale)
+    values, size = vector.reshape(-1)[: side // 2], (side, side * 3 // 4)
+    image, draw = _axes("", low, high, size)
+    zero, width = _scaled(np.zeros(1), low, high, size[1])[0], side / len(values)
+    for place, top in enumerate(_scaled(values, low, high, size[1])):
+        draw.rectangle(
+            [place * width, min(top, zero), (place + 0.8) * width, max(top, zero)], _COLOURS[place % len(_COLOURS)]
+        )
+    return image
+
+
+def line_plot(title: str, series: Array, size: tuple[int, int]) -> Image.Image:
+    """[steps, ...] with a line for each of its first components."""
+    series = series.reshape(len(series), -1)[:, : 2 * len(_COLOURS)].astype(np.float64)
+    low, high = _limits(series)
+    image, draw = _axes(f"{title}:", low, high, size)
+    across = ((np.arange(len(series)) + 0.5) * size[0] / len(series)).tolist()
+    for place, heights in enumerate(_scaled(series, low, high, size[1]).T.tolist()):
+        draw.line(list(zip(across, heights, strict=True)), _COLOURS[place % len(_COLOURS)], 2)
+    return image
+
+
+def text(lines: Sequence[str], colour: str = INK, width: int | None = None) -> Image.Image:
+    width = width or int(max((_FONT.getlength(line) for line in lines), default=0)) + 2
+    image = Image.new("RGB", (width, _LINE * len(lines) + 1), PAPER)
+    for place, line in enumerate(lines):
+        ImageDraw.Draw(image).text((0, place * _LINE), line, colour, _FONT)
+    return image
+
+
+def outlined(image: Image.Image, colour: str) -> Image.Image:
+    ImageDraw.Draw(image).rectangle([0, 0, image.width - 1, image.height - 1], outline=colour, width=2)
+    return image
+
+
+def join(images: Sequence[Image.Image], across: bool, gap: int = 4, margin: int = 0) -> Image.Image:
+    along = sum(image.size[not across] for image in images) + gap * (len(images) - 1) + 2 * margin
+    other = max(image.size[across] for image in images) + 2 * margin
+    sheet, position = Image.new("RGB", (along, other) if across else (other, along), PAPER), margin
+    for image in images:
+        sheet.paste(image, (position, margin) if across else (margin, position))
+        position += image.size[not across] + gap
+    return sheet
+
+
+def numbers(values: Array) -> str:
+    flat = np.ravel(values).tolist()
+    return " ".join(
+        f"{value:.2g}" if isinstance(value, float) and abs(value) < 100 else f"{value:.0f}" for value in flat[:3]
+    ) + " ..." * (len(flat) > 3)
