@@ -22,5 +22,9 @@ class FolderError(RlPrepError):
     """A folder cannot be opened or written."""
 
 
+class NoRoom(FolderError):
+    """What was about to be written would not fit on the disk."""
+
+
 class HubError(RlPrepError):
     """The Hub refused, or could not be reached."""

@@ -71,7 +71,7 @@ class Ray:
             settings: dict[str, Any] = {} if self._address else {**local, "include_dashboard": False}
             try:
                 ray.init(self._address or "local", logging_level=logging.ERROR, log_to_driver=False, **settings)
-            except (OSError, ValueError, RuntimeError) as error:
+            except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
                 raise OptionError(
                     f"Cannot start or reach Ray at {self._address or 'this machine'}: {error}\n"
                     "Check --ray-address with `ray status`, or use --engine local."

@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_prep.engine import Engine
-from rl_prep.errors import DataError, FolderError
+from rl_prep.errors import DataError, FolderError, NoRoom, OptionError
 from rl_prep.folders.folder import size_faults
 from rl_prep.folders.manifest import KINDS, MANIFEST, WORK, Json, is_output, read_manifest, seal
 from rl_prep.folders.workspace import SCRATCH, Workspace, replacing
@@ -84,7 +84,7 @@ class Job:
         done = sum(file.stat().st_size for file in self.space.root.rglob("[!.]*") if file.is_file())
         free = shutil.disk_usage(self.out).free
         if size - done > free:
-            raise FolderError(
+            raise NoRoom(
                 f"The output would not fit: it needs {size_text(size - done)}, and the disk of {self.out} has "
                 f"{size_text(free)} free. {remedy}"
             )
@@ -217,15 +217,20 @@ def start_job(out: Path, key: str, overwrite: bool) -> Iterator[Job | None]:
         with _locked(job):
             if (job.work / MANIFEST).exists():
                 job.move_into_place()
+                overwrite = overwrite and read_manifest(out)["job"] != key
             if job.is_finished(overwrite):
+                job.clear()
                 note(done)
                 yield None
                 return
             job.begin(overwrite)
+            resumed = job.has_work
             try:
                 yield job
-            except DataError:
-                job.clear()
+            except (DataError, OptionError, NoRoom) as error:
+                # The remedy is another input or option, for which these files would be of no use.
+                if isinstance(error, DataError) or not resumed:
+                    job.clear()
                 raise
     except OSError as error:
         remedy = "Make room, then run" if error.errno in _FULL else "Put that right, then run"

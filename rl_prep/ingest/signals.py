@@ -1,5 +1,6 @@
 """From a reader's block to plain arrays: numbers for the columns, and what the roles say about each row."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,6 +45,19 @@ def _plain(values: Array, shape: tuple[int, ...]) -> Array | None:
         for value in values.tolist()
     ]
     return np.array(texts, str) if all(isinstance(text, str) and len(text) <= _LONGEST_TEXT for text in texts) else None
+
+
+def _text_or_numbers(values: Array) -> Array | None:
+    """Numbers that were saved as text are numbers. None where a few words among them would turn all into codes."""
+    if values.dtype.kind != "U":
+        return values
+    words = [word for word in np.unique(values).tolist() if word]
+    numeric = sum(
+        bool(re.fullmatch(r"\s*[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?\s*", word, re.IGNORECASE)) for word in words
+    )
+    if words and numeric == len(words):
+        return np.where(values == "", "nan", values).astype(np.float64)
+    return None if 2 * numeric > len(words) else values
 
 
 class Interpreter:
@@ -109,7 +123,11 @@ class Interpreter:
             missing = np.isnan(values).reshape(block.rows, -1)
             absent &= missing.all(1)
             if given.dtype.kind in "biu" and (missing.all(1) == missing.any(1)).all():
-                values = np.nan_to_num(values).astype(np.int64)
+                values = (
+                    np.ma.filled(given, 0).astype(np.int64)
+                    if given.shape == values.shape
+                    else np.zeros_like(values, np.int64)
+                )
             parts.append(values)
         actions = (
             np.concatenate([part.reshape(block.rows, -1) for part in parts], 1) if len(parts) > 1 else parts[0].copy()
@@ -154,6 +172,8 @@ class Interpreter:
             columns[reward] = np.where(fillers & np.isnan(columns[reward]), 0, columns[reward]).astype(
                 columns[reward].dtype
             )
+        if action:
+            columns[action][fillers] = 0
         if action and layout.one_hot:
             if not (fillers.all() or is_one_hot(columns[action][~fillers])):
                 raise DataError(
@@ -171,5 +191,11 @@ class Interpreter:
         elif not layout.role("terminal"):
             terminal = done & ~truncated
         self._row += rows
+        ids = layout.roles.get("episode", ())
+        columns = {
+            name: found
+            for name, values in columns.items()
+            if (found := values if name in ids else _text_or_numbers(values)) is not None
+        }
         marks = {"starts": starts, "ended": ended, "terminal": terminal, "filler": fillers}
         return Signals(rows, columns, keys, marks, set(block.padded))

@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
-from huggingface_hub import constants, get_cached_repo_tree
+from huggingface_hub import constants, errors, get_cached_repo_tree
 
 from rl_prep.engine import Engine, Threads
-from rl_prep.errors import DataError, FolderError, HubError, OptionError
+from rl_prep.errors import DataError, HubError, NoRoom, OptionError
 from rl_prep.folders.manifest import digest
 from rl_prep.folders.workspace import replacing
 from rl_prep.progress import note, track, warn
@@ -29,15 +29,22 @@ def _cache(repo: str) -> Path:
 
 
 def _remembered(repo: str, revision: str) -> tuple[str, dict[str, Entry]] | None:
-    """The listing that an earlier fetch, or `hf download`, left in the cache."""
+    """The listing that an earlier fetch left in the cache."""
     with suppress(OSError, ValueError, KeyError):
         saved = json.loads((_cache(repo) / "rl-prep" / quote(revision, safe="")).read_bytes())
         return saved["commit"], {name: Entry(*entry) for name, entry in saved["files"].items()}
-    with suppress(OSError, ValueError):
+    return None
+
+
+def _downloaded(repo: str, revision: str) -> tuple[str, dict[str, Entry]] | None:
+    """The listing that `hf download` left. It lacks the checksums of large files, but their blobs are named by them."""
+    with suppress(OSError, errors.CachedRepoTreeNotFoundError, errors.HFValidationError):
         ref = _cache(repo) / "refs" / revision
-        commit = ref.read_text() if ref.is_file() else revision
-        tree = get_cached_repo_tree(repo, repo_type="dataset", revision=commit)
-        return commit, {file.path: Entry(file.size, file.lfs.sha256 if file.lfs else file.blob_id) for file in tree}
+        commit, entries = ref.read_text() if ref.is_file() else revision, {}
+        for file in get_cached_repo_tree(repo, repo_type="dataset", revision=commit):
+            link = _cache(repo) / "snapshots" / commit / file.path
+            entries[file.path] = Entry(file.size, link.readlink().name if link.is_symlink() else file.blob_id)
+        return commit, entries
     return None
 
 
@@ -50,7 +57,7 @@ def _listing(repo: str, revision: str, offline: bool) -> tuple[str, dict[str, En
         known = _remembered(repo, commit)
         entries = known[1] if known else hub_client.list_files(repo, commit)
     except Unreachable:
-        if not (known := _remembered(repo, revision)):
+        if not (known := _remembered(repo, revision) or _downloaded(repo, revision)):
             raise
         warn(f"Offline: using the cached {repo} at commit {known[0][:12]}, which may not be the latest {revision!r}.")
         return *known, True
@@ -117,7 +124,7 @@ class HubFiles(Files):
         needed = sum(self._entries[name].size for name in wanted if not (self.root.folder / name).exists())
         free = shutil.disk_usage(next(folder for folder in self.root.folder.parents if folder.exists())).free
         if needed > free:
-            raise FolderError(
+            raise NoRoom(
                 f"The download would not fit: it needs {size_text(needed)}, and the Hub cache's disk has "
                 f"{size_text(free)} free. Use --max-episodes or --camera, or set HF_HOME to a larger disk."
             )

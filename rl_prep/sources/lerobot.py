@@ -83,7 +83,22 @@ def _counted_clips(files: Files, meta: Meta, camera: str, episodes: dict[int, Js
     return clips
 
 
+def _check_overlap(meta: Meta, camera: str, episodes: dict[int, Json], chosen: list[int]) -> None:
+    """Two episodes that claim the same start in one video betray a wrong file number, also if only one is fetched."""
+    claims: dict[tuple[str | None, float], int] = {}
+    for episode, record in episodes.items():
+        if (start := record.get(f"videos/{camera}/from_timestamp")) is not None and record["length"]:
+            other = claims.setdefault((meta.path(record, camera), start), episode)
+            if other != episode and (other in chosen or episode in chosen):
+                raise DataError(
+                    f"The metadata puts episode {other} and episode {episode} at the same place in a video of "
+                    f"{camera!r}. "
+                    "Repair meta/episodes, or leave both out with --episodes."
+                )
+
+
 def _clips(files: Files, meta: Meta, camera: str, episodes: dict[int, Json], chosen: list[int]) -> dict[int, Clip]:
+    _check_overlap(meta, camera, episodes, chosen)
     clips = {}
     for episode in chosen:
         record = episodes[episode]

@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rl_prep import names
 from rl_prep.errors import DataError
 from rl_prep.sources.text_records import TextFile
 
@@ -93,6 +94,9 @@ def _converter(
 ) -> Callable[[pa.Array], pa.Array]:
     kinds = columns[name].keys() - {"null"}
     if not (kinds <= _NUMBERS or kinds in ({"bool"}, {"list"}, {"bool", "int"})):
+        if "text" in kinds and kinds & {*_NUMBERS, "list"} and name == names.main_state(columns):
+            line, cell = columns[name]["text"]
+            raise DataError(f"{file.name}, line {line}: {name!r} is {cell!r}, which is not a number. Repair that line.")
         return lambda column: column
     mark = _decimal_mark(file, name, columns, decimal)
     grouped = "comma?" if mark == "point" else "point?"
