@@ -1,0 +1,100 @@
+"""Episodes that identify themselves: a state is (episode, step), and a frame shows both as grey levels."""
+
+import io
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from typer.testing import CliRunner
+
+from rl_prep import EpisodeDataset
+from rl_prep.cli.app import app
+
+ROOT = Path(__file__).parent.parent
+EXAMPLES = ROOT / "examples" / "data"
+PAD = [-1, -1]
+
+
+def frame(episode, step, size=(16, 32)):
+    """Four bands: two digits of the episode and two of the step, far enough apart to survive a video codec."""
+    levels = 30 + 20 * np.array([episode // 10, episode % 10, step // 10, step % 10], np.uint8)
+    return np.broadcast_to(np.repeat(levels, size[1] // 4)[None, :, None], (*size, 3)).copy()
+
+
+def read_off(frames):
+    """The [episode, step] of uint8 frames [..., C, H, W], and PAD for black."""
+    width = frames.shape[-1]
+    digits = np.rint((np.asarray(frames)[..., 0, frames.shape[-2] // 2, width // 8 :: width // 4] - 30.0) / 20).astype(
+        int
+    )
+    places = 10 * digits[..., ::2] + digits[..., 1::2]
+    return np.where(np.asarray(frames).any((-3, -2, -1))[..., None], places, -1).tolist()
+
+
+def encode(pixels, format="PNG", **settings):
+    Image.fromarray(pixels).save(file := io.BytesIO(), format, **settings)
+    return file.getvalue()
+
+
+@dataclass
+class Episode:
+    """States 0 to len(rewards). Step t leads from state t to state t + 1."""
+
+    id: int
+    rewards: list
+    terminal: bool
+
+    @property
+    def steps(self):
+        return len(self.rewards)
+
+    @property
+    def actions(self):
+        return [1 + (3 * self.id + step) % 7 for step in range(self.steps)]
+
+    @property
+    def states(self):
+        return np.array([[self.id, step] for step in range(self.steps + 1)], np.float32)
+
+    @property
+    def frames(self):
+        return np.stack([frame(self.id, step) for step in range(self.steps + 1)])
+
+    def flags(self, terminal):
+        return np.array([step == self.steps - 1 and self.terminal == terminal for step in range(self.steps)], bool)
+
+
+def make_episodes(lengths=(6, 1, 2, 3, 4, 11)):
+    return [
+        Episode(id, [0.5 * (step + 1) if (id + step) % 3 == 2 else 0.0 for step in range(steps)], id % 2 == 0)
+        for id, steps in enumerate(lengths)
+    ]
+
+
+def everything(path, recipe=None, **options):
+    return EpisodeDataset(path, recipe, **{"dtype": torch.uint8, **options})[:]
+
+
+def as_lists(batches):
+    return [{name: tensor.tolist() for name, tensor in batch.items()} for batch in batches]
+
+
+def assert_same(batch, other):
+    assert list(batch) == list(other)
+    for name in batch:
+        torch.testing.assert_close(
+            batch[name], other[name], rtol=0, atol=0, msg=lambda text, name=name: f"{name}: {text}"
+        )
+
+
+def contents(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def run(*arguments, code=0):
+    """Run a command in this process. A traceback would be an exception here."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result

@@ -1,0 +1,87 @@
+"""What each recipe must give, as slow and obvious loops.
+
+`lacks` says which state the format did not record: "first", "last" or None. An observation is [episode, state].
+"""
+
+import numpy as np
+from episodes import PAD, read_off
+
+
+def states(episode, lacks):
+    return list(range(lacks == "first", episode.steps + (lacks != "last")))
+
+
+def windows(episodes, lacks, context, stride=1, pad=True, actions="into", pad_action=0):
+    found = []
+    for episode in episodes:
+        own = states(episode, lacks)
+        for target in own:
+            slots = [target - back * stride for back in range(context, -1, -1)]
+            if not pad and slots[0] not in own:
+                continue
+            steps = [state - (actions == "into") if state in own else -1 for state in slots]
+            found.append(
+                {
+                    "pixel_values": [[episode.id, state] if state in own else PAD for state in slots],
+                    "actions": [episode.actions[step] if 0 <= step < episode.steps else pad_action for step in steps],
+                    "rewards": [episode.rewards[step] if 0 <= step < episode.steps else 0 for step in steps],
+                    "valid": [state in own for state in slots],
+                    "episode": episode.id,
+                    "step": own.index(target),
+                }
+            )
+    return found
+
+
+def critic(episodes, lacks, labels="binary", ramp=5, gamma=0.99):
+    found = []
+    for episode in episodes:
+        own = states(episode, lacks)
+        events = sorted({min(step + 1, own[-1]) for step, reward in enumerate(episode.rewards) if reward > 0})
+        for state in own:
+            coming = [event for event in events if event >= state]
+            before = max([event for event in events if event < state], default=own[0] - 1)
+            if not coming:
+                label = 0
+            elif labels == "ramp":
+                length = min(ramp, coming[0] - before)
+                label = max(length - (coming[0] - state), 0) / length
+            else:
+                label = gamma ** (coming[0] - state) if labels == "discounted" else coming[0] == state
+            found.append({"pixel_values": [episode.id, state], "labels": float(label)})
+    return found
+
+
+def transitions(episodes, lacks, n_step=1, gamma=0.99):
+    found = []
+    for episode in episodes:
+        own = states(episode, lacks)
+        end = episode.steps if episode.terminal else own[-1]
+        for step in range(own[0], end):
+            reach = min(n_step, end - step)
+            terminal = episode.terminal and step + reach == end
+            found.append(
+                {
+                    "observations": [episode.id, step],
+                    "actions": episode.actions[step],
+                    "rewards": sum(gamma**ahead * episode.rewards[step + ahead] for ahead in range(reach)),
+                    "next_observations": [episode.id, step + reach] if step + reach in own else PAD,
+                    "terminals": terminal,
+                    "truncations": step + reach == end and not terminal,
+                    "discounts": 0 if terminal else gamma**reach,
+                }
+            )
+    return found
+
+
+def check(batch, expected, without=()):
+    assert len(batch["index"]) == len(expected)
+    for name in expected[0].keys() - set(without):
+        got = read_off(batch[name]) if batch[name].ndim >= 4 else batch[name].numpy()
+        np.testing.assert_allclose(
+            np.array(got, float),
+            np.array([sample[name] for sample in expected], float),
+            rtol=1e-6,
+            atol=1e-30,
+            err_msg=name,
+        )

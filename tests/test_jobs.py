@@ -1,0 +1,231 @@
+"""Output folders: overwriting, killing, a full disk, and two writers."""
+
+import json
+import os
+import resource
+import shutil
+import signal
+import threading
+from itertools import count
+
+import pytest
+from episodes import contents, everything, make_episodes, run
+from writers import write_npz
+
+from rl_prep import EpisodeDataset, RlPrepError, Windows, build, fetch, shard
+from rl_prep.folders import job, workspace
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write_npz(tmp_path / "source", make_episodes((3, 20, 2)))
+
+
+@pytest.fixture(params=["fetch", "build", "compact", "ready-made"])
+def command(request, source, tmp_path):
+    store = fetch(source, tmp_path / "input")
+    return {
+        "fetch": ["fetch", source, "--workers", 1],
+        "build": ["build-critic", store],
+        "compact": ["shard", store, "--compact", "--shard-size", "16kB", "--workers", 1],
+        "ready-made": ["shard", store, "--resize", 8, "--batch-size", 8, "--shard-size", "70kB", "--workers", 1],
+    }[request.param]
+
+
+def in_child(prepare, *arguments, code=0):
+    """Run a command in a forked process, and give its exit status."""
+    if (child := os.fork()) == 0:
+        try:
+            prepare()
+            run(*arguments, code=code)
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def signal_at(moment, number):
+    """Send this process a signal just before its nth change to the file system."""
+    calls = count()
+
+    def wrap(real):
+        def wrapped(*arguments, **options):
+            if next(calls) == moment:
+                os.kill(os.getpid(), number)
+            return real(*arguments, **options)
+
+        return wrapped
+
+    os.replace, os.unlink, os.rmdir = map(wrap, (os.replace, os.unlink, os.rmdir))
+
+
+def finished_files(out):
+    """The inode and time of each output file that has its receipt."""
+    work = out / ".rl-prep-unfinished"
+    names = [name for receipt in work.glob("receipts/[!.]*") for name in json.loads(receipt.read_text())["files"]]
+    return {
+        name: stamp(work / "files" / name)
+        for name in names
+        if (work / "files" / name).exists() and "scratch" not in name
+    }
+
+
+def stamp(path):
+    return path.stat().st_ino, path.stat().st_mtime_ns
+
+
+@pytest.mark.parametrize("replacing", [False, True])
+def test_after_a_kill_at_any_moment_the_same_command_finishes(replacing, command, store, tmp_path):
+    run(*command, "-o", tmp_path / "clean")
+    clean, old, out = contents(tmp_path / "clean"), contents(store), tmp_path / "out"
+    arguments = [*command, "-o", out, *["--overwrite"] * replacing]
+    for moment in count(0, 1 + replacing):
+        shutil.rmtree(out, ignore_errors=True)
+        if replacing:
+            shutil.copytree(store, out)
+        status = in_child(lambda moment=moment: signal_at(moment, signal.SIGKILL), *arguments)
+        if status == 0:
+            break
+        assert status == -signal.SIGKILL
+        kept, finished = finished_files(out), (out / "manifest.json").exists()
+        if finished:
+            assert {name: data for name, data in contents(out).items() if not name.startswith(".")} in (clean, old)
+        else:
+            with pytest.raises(RlPrepError, match="unfinished"):
+                EpisodeDataset(out)
+        run(*arguments)
+        assert contents(out) == clean
+        assert finished or {name: stamp(out / name) for name in kept} == kept
+    assert moment > 8
+
+
+def test_ctrl_c_is_no_traceback_and_the_job_goes_on(command, tmp_path):
+    run(*command, "-o", tmp_path / "clean")
+    assert in_child(lambda: signal_at(7, signal.SIGINT), *command, "-o", tmp_path / "out", code=130) == 0
+    assert not (tmp_path / "out/manifest.json").exists()
+    run(*command, "-o", tmp_path / "out")
+    assert contents(tmp_path / "out") == contents(tmp_path / "clean")
+
+
+def limit_files(size):
+    """The kernel then fails real writes, as it does on a full disk."""
+    return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+
+def test_after_a_full_disk_the_same_command_finishes(command, tmp_path):
+    run(*command, "-o", tmp_path / "clean")
+    clean = contents(tmp_path / "clean")
+    for size in (10, 200, max(map(len, clean.values())) - 1):
+        out = tmp_path / str(size)
+        assert in_child(limit_files(size), *command, "-o", out, code=1) == 0
+        assert not (out / "manifest.json").exists()
+        kept = finished_files(out)
+        run(*command, "-o", out)
+        assert contents(out) == clean and {name: stamp(out / name) for name in kept} == kept
+
+
+def test_a_finished_job_does_nothing(command, tmp_path):
+    run(*command, "-o", out := tmp_path / "out")
+    before = {path: stamp(path) for path in [out, *out.rglob("*")]}
+    assert "Nothing to do" in run(*command, "-o", out).output
+    assert {path: stamp(path) for path in [out, *out.rglob("*")]} == before
+
+
+def test_a_changed_source_or_option_is_never_mixed_with_old_files(source, tmp_path):
+    out = tmp_path / "out"
+    assert in_child(limit_files(20_000), "fetch", source, "-o", out, "--workers", 1, code=1) == 0
+    with pytest.raises(RlPrepError, match=r"unfinished work.*--overwrite"):
+        fetch(source, out, trim_end=1)
+    file = source / "episode_0.npz"
+    times, other = file.stat(), make_episodes((3,))
+    other[0].rewards[0] = 9.0
+    write_npz(source, other)
+    os.utime(file, ns=(times.st_atime_ns, times.st_mtime_ns))
+    with pytest.raises(RlPrepError, match="unfinished work"):
+        fetch(source, out)
+    assert contents(fetch(source, out, overwrite=True)) == contents(fetch(source, tmp_path / "clean"))
+    with pytest.raises(RlPrepError, match=r"other options.*--overwrite"):
+        fetch(source, out, max_episodes=1)
+
+
+def test_a_second_writer_is_refused(source, tmp_path, monkeypatch):
+    writing, go_on, real = threading.Event(), threading.Event(), workspace.Writer.write
+    monkeypatch.setattr(
+        workspace.Writer, "write", lambda *arguments: (writing.set(), go_on.wait(60), real(*arguments))[-1]
+    )
+    first = threading.Thread(target=fetch, args=(source, tmp_path / "out"))
+    first.start()
+    writing.wait(60)
+    try:
+        with pytest.raises(RlPrepError, match="Another rl-prep command is writing"):
+            fetch(source, tmp_path / "out", overwrite=True)
+    finally:
+        go_on.set()
+        first.join()
+    assert len(EpisodeDataset(tmp_path / "out")) == 28
+
+
+def test_overwrite_replaces_only_what_rl_prep_wrote(source, store, tmp_path):
+    out = shard(store, tmp_path / "out", val=0.3, resize=2)
+    (out / "train/notes.txt").write_text("mine")
+    fetch(source, out, overwrite=True)
+    assert contents(out) == contents(fetch(source, tmp_path / "clean")) | {"train/notes.txt": b"mine"}
+    (out / "train/shard-00000.pt").write_text("mine too")
+    with pytest.raises(RlPrepError, match="in the way"):
+        shard(store, out, resize=2, overwrite=True)
+    assert (out / "train/shard-00000.pt").read_text() == "mine too"
+
+
+def test_other_peoples_files_and_the_input_are_never_replaced(source, tmp_path):
+    store = fetch(source, tmp_path / "store")
+    dataset = build(store, tmp_path / "set", Windows())
+    (tmp_path / "web").mkdir()
+    (tmp_path / "web/manifest.json").write_text('{"files": {}}')
+    (tmp_path / "alias").symlink_to(store)
+    before = contents(tmp_path)
+    for arguments in [
+        ("fetch", source, "-o", source),
+        ("fetch", source, "-o", tmp_path / "web"),
+        ("shard", dataset, "-o", tmp_path / "alias"),
+        ("shard", dataset, "-o", dataset),
+        ("build-windows", store, "-o", tmp_path),
+        ("shard", store, "-o", source / "episode_0.npz"),
+    ]:
+        assert "Choose a" in run(*arguments, "--overwrite", code=1).output
+    assert contents(tmp_path) == before
+
+
+def test_a_failed_overwrite_keeps_the_old_output(source, tmp_path):
+    before = contents(out := fetch(source, tmp_path / "out"))
+    (source / "episode_2.npz").write_bytes(b"PK\3\4 broken")
+    with pytest.raises(RlPrepError, match=r"episode_2\.npz"):
+        fetch(source, out, overwrite=True)
+    assert contents(out) == before
+
+
+def test_a_store_inside_its_source_is_not_read_as_data(source):
+    first = contents(fetch(source, source / "store"))
+    assert contents(fetch(source, source / "store", overwrite=True)) == first
+
+
+def test_a_changed_or_missing_store_is_reported(source, tmp_path):
+    store = fetch(source, tmp_path / "store")
+    dataset = build(store, tmp_path / "set", Windows())
+    opened = EpisodeDataset(dataset)
+    fetch(source, store, overwrite=True, alignment="into")
+    with pytest.raises(RlPrepError, match="has changed since"):
+        everything(dataset)
+    with pytest.raises(RlPrepError, match="changed after the folder was opened"):
+        opened[0]
+    shutil.rmtree(store)
+    with pytest.raises(RlPrepError, match="is not there"):
+        everything(dataset)
+
+
+def test_fetch_refuses_what_would_not_fit(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(job.shutil, "disk_usage", lambda path, real=shutil.disk_usage: real(path)._replace(free=25_000))
+    with pytest.raises(RlPrepError, match=r"would not fit.*--max-episodes"):
+        fetch(source, tmp_path / "out")
+    assert len(EpisodeDataset(fetch(source, tmp_path / "out", max_episodes=1))) == 4

@@ -1,0 +1,153 @@
+"""inspect, preview and verify."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from episodes import encode, everything, frame, make_episodes, run
+from PIL import Image
+from writers import save_table, step_rows, write_npz
+
+from rl_prep import Critic, EpisodeDataset, Goals, RlPrepError, Transitions, Windows, build, fetch, shard
+from rl_prep.folders.manifest import MANIFEST
+
+
+def inspect(path, *options):
+    run("inspect", path, *options)
+    return json.loads(run("inspect", path, "--json", *options).stdout)
+
+
+def test_statistics_are_exact_and_leave_out_val_fillers_and_oversampling(store, tmp_path, monkeypatch):
+    monkeypatch.setattr("rl_prep.report.statistics._CHUNK_VALUES", 7)
+    dataset = build(store, tmp_path / "set", Critic(), val=0.3)
+    for path in (dataset, shard(dataset, tmp_path / "compact", compact=True)):
+        summary = inspect(path)
+        train = [episode for episode in make_episodes() if episode.id not in summary["val_episodes"]]
+        assert (summary["episodes"], len(train), summary["terminations"], summary["timeouts"]) == (6, 4, 3, 3)
+        for column, field in (("actions", "actions"), ("rewards", "rewards"), ("state", "states")):
+            values = np.concatenate([getattr(episode, field) for episode in train]).astype(float)
+            for figure in ("min", "max", "mean", "std"):
+                np.testing.assert_allclose(summary["columns"][column][figure], getattr(values, figure)(0), rtol=1e-12)
+        pixels = np.concatenate([episode.frames for episode in train]).reshape(-1, 3)
+        np.testing.assert_allclose(
+            [summary["cameras"]["image"][key] for key in ("mean", "std")], [pixels.mean(0), pixels.std(0)]
+        )
+        events = sum(reward > 0 for episode in train for reward in episode.rewards)
+        assert [entry["count"] for entry in summary["histograms"]["labels"]] == [
+            sum(episode.steps + 1 for episode in train) - events,
+            events,
+        ]
+        assert sum(entry["count"] for entry in summary["histograms"]["actions"]) == sum(
+            episode.steps for episode in train
+        )
+
+
+def test_real_episodes_raise_no_false_alarm(doom, crafter):
+    assert inspect(doom)["findings"] == []
+    assert [finding["kind"] for finding in inspect(crafter)["findings"]] == ["constant"]
+
+
+def test_each_planted_fault_is_found(tmp_path):
+    episodes = make_episodes([14, 14, 14, 14, 1, 14])
+    rows = {
+        (row["episode_id"], row["step"]): row | {"gravity": 9.8, "speed": float(row["step"])}
+        for row in step_rows(episodes)
+    }
+    rows[0, 3]["speed"] = float("nan")
+    rows[0, 5]["frame"] = encode(np.zeros((16, 32, 3), np.uint8))
+    for step in range(2, 13):
+        rows[1, step]["frame"] = encode(frame(1, 2))
+    rows[2, 13]["frame"] = encode(frame(3, 0))
+    copy = [row | {"episode_id": 6} for (id, _), row in rows.items() if id == 5]
+    store = fetch(save_table(tmp_path / "t.parquet", [*rows.values(), *copy]), tmp_path / "store")
+    findings = {finding["kind"]: finding for finding in inspect(store)["findings"]}
+    assert {kind: finding["episodes"] for kind, finding in findings.items()} == {
+        "nan": [],
+        "constant": [],
+        "blank": [0],
+        "frozen": [1],
+        "reset_frame": [2],
+        "duplicate": [5, 6],
+        "short": [4],
+    }
+    assert "episode 0, step 3" in findings["nan"]["message"] and findings["constant"]["columns"] == ["gravity"]
+    assert "--trim-end 1" in findings["reset_frame"]["remedy"]
+    pair = fetch(tmp_path / "t.parquet", tmp_path / "pair", episodes="5,6")
+    assert "duplicate_across_split" in [
+        finding["kind"]
+        for finding in inspect(build(pair, tmp_path / "set", Windows(), val=0.5), "--no-frames")["findings"]
+    ]
+
+
+@pytest.mark.parametrize("frames", [True, False])
+@pytest.mark.parametrize(
+    "recipe", [Windows(context=2), Critic(), Transitions(), Goals()], ids=lambda recipe: recipe.name
+)
+def test_every_folder_can_be_inspected_previewed_and_verified(recipe, frames, tmp_path):
+    store = fetch(write_npz(tmp_path / "source", make_episodes((6, 7, 8)), frames), tmp_path / "store")
+    dataset = build(store, tmp_path / "set", recipe)
+    for path in (
+        store,
+        dataset,
+        shard(dataset, tmp_path / "compact", compact=True),
+        shard(dataset, tmp_path / "ready", dtype="bfloat16"),
+    ):
+        assert inspect(path)["rows"] == 24
+        assert "match the manifest" in run("verify", path).output
+        run("preview", path, "-o", tmp_path / "sheet.png")
+        run("preview", path, "-o", tmp_path / "episode.gif", "--episode", 1)
+        with Image.open(tmp_path / "sheet.png") as sheet, Image.open(tmp_path / "episode.gif") as gif:
+            assert sheet.convert("L").getextrema()[0] < 100
+            assert gif.n_frames == 8 if path.name != "ready" else gif.n_frames > 1
+
+
+def test_the_sheet_shows_the_models_own_pixels(doom, tmp_path):
+    ready = shard(
+        doom, tmp_path / "ready", resize="96x128", context=1, shuffle=False, max_samples=1, normalize="imagenet"
+    )
+    run("preview", ready, "-o", tmp_path / "sheet.png")
+    sheet, window = (
+        np.asarray(Image.open(tmp_path / "sheet.png")),
+        everything(doom, Windows(context=1), resize="96x128")["pixel_values"][0],
+    )
+    for slot, left in enumerate((10, 142)):
+        assert np.array_equal(sheet[27 + 2 : 27 + 94, left + 2 : left + 126], window[slot].permute(1, 2, 0)[2:-2, 2:-2])
+
+
+def test_a_preview_replaces_no_other_picture(store, tmp_path):
+    (tmp_path / "photo.png").write_bytes(photo := encode(frame(0, 0)))
+    assert "--overwrite" in run("preview", store, "-o", tmp_path / "photo.png", code=1).output
+    assert (tmp_path / "photo.png").read_bytes() == photo
+
+
+def test_verify_names_each_missing_cut_and_changed_file(store, tmp_path):
+    store = shutil.copytree(store, tmp_path / "store")
+    dataset = build(store, tmp_path / "set", Windows())
+    missing, cut, changed = sorted(store.glob("frames/0/*.u8"))[:3]
+    changed.write_bytes(b"\1" + changed.read_bytes()[1:])
+    assert len(EpisodeDataset(store)) == 33  # opening checks only sizes
+    missing.unlink()
+    cut.write_bytes(cut.read_bytes()[:-1])
+    for path in (store, dataset):
+        output = run("verify", path, code=1).output
+        assert all(
+            text in output
+            for text in (f"{missing.name} is missing", f"{cut.name} is cut short", f"{changed.name} has changed")
+        )
+        with pytest.raises(RlPrepError, match="is missing"):
+            EpisodeDataset(path)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"format_version": 1', '"format_version": 2', "Upgrade rl-prep"),
+        ('"from"', '"into"', "damaged or edited"),
+        ("{", "", "damaged"),
+    ],
+)
+def test_a_newer_or_edited_manifest_is_refused(old, new, message, store, tmp_path):
+    manifest = shutil.copytree(store, tmp_path / "store") / MANIFEST
+    manifest.write_text(manifest.read_text().replace(old, new, 1))
+    assert message in run("inspect", manifest.parent, code=1).output
