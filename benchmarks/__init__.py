@@ -1,0 +1,1 @@
+"""Benchmarks. `make bench` runs `speed`, and `make bench-scale` runs `scale`."""

@@ -1,0 +1,115 @@
+"""What the machine can do with no bookkeeping at all."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+
+import av
+import numpy as np
+import torch
+from av.video.reformatter import VideoReformatter
+
+from benchmarks.harness import BATCH, CORES, WINDOW, evict, rate, remove, serve
+
+SHAPE = (BATCH, WINDOW, 3, 240, 320)
+
+
+def on_threads(work, items, threads=CORES):
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(work, items))
+
+
+class Limits:
+    def __init__(self, work):
+        self.work, self.rng = work, np.random.default_rng(0)
+
+    @cached_property
+    def frames(self):
+        return np.concatenate([torch.load(path).numpy() for path in sorted((self.work / "compact").rglob("*.pt"))])
+
+    @cached_property
+    def states(self):
+        return dict(np.load(self.work / "states.npz"))
+
+    def copy(self):
+        """Random windows, from memory, into one reused buffer a thread."""
+        frames = self.frames
+        jobs = [
+            (np.ones(SHAPE, np.uint8), self.rng.integers(len(frames) - WINDOW, size=(400, BATCH))) for _ in range(CORES)
+        ]
+
+        def fill(job):
+            for starts in job[1].tolist():
+                for slot, start in enumerate(starts):
+                    job[0][slot] = frames[start : start + WINDOW]
+
+        return rate(CORES * 400 * BATCH, lambda: on_threads(fill, jobs))
+
+    def pinned_copy(self):
+        source, target = (
+            torch.zeros(SHAPE, dtype=torch.uint8).pin_memory(),
+            torch.zeros(SHAPE, dtype=torch.uint8, device="cuda"),
+        )
+        torch.cuda.synchronize()
+        return rate(
+            400 * BATCH,
+            lambda: ([target.copy_(source, non_blocking=True) for _ in range(400)], torch.cuda.synchronize()),
+        )
+
+    def read_cold(self):
+        """MB a second, reading the compact shards from end to end."""
+        paths = sorted((self.work / "compact").rglob("*.pt"))
+        evict(self.work / "compact")
+        return rate(
+            sum(path.stat().st_size for path in paths) / 1e6,
+            lambda: on_threads(lambda path: len(path.read_bytes()), paths),
+        )
+
+    def decode_video(self, threads):
+        """To RGB, in order: files side by side, or one at a time with the codec's own threads."""
+
+        def decode(path):
+            with av.open(path) as file:
+                stream, converter = file.streams.video[0], VideoReformatter()
+                stream.thread_type, stream.thread_count = "AUTO", CORES // threads
+                for frame in file.decode(stream):
+                    converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+
+        paths = sorted((self.work / "lerobot").glob("*.mp4"))
+        return rate(len(self.frames), lambda: on_threads(decode, paths, threads))
+
+    def save(self, crc, threads):
+        """Float windows a second, in files of two batches. Nothing is synced to the disk."""
+        batches, out = [torch.rand(SHAPE) for _ in range(2)], self.work / "out"
+
+        def save(number):
+            torch.serialization.set_crc32_options(crc)
+            with open(out / f"{number}.pt", "wb") as file:
+                torch.save(batches, file)
+
+        out.mkdir()
+        result = rate(20 * 2 * BATCH, lambda: on_threads(save, range(20), threads))
+        remove(out)
+        return result
+
+    def index(self, take):
+        """The columns of a goal batch, at row numbers that were drawn beforehand."""
+        states = self.states
+        drawn = self.rng.integers(len(states["rewards"]) - 200, size=(4000, 1024))
+        rows = list(zip(drawn, drawn + 1, drawn + self.rng.integers(200, size=drawn.shape), strict=True))
+        read = (lambda column, at: column.take(at, 0)) if take else (lambda column, at: column[at])
+
+        def gather():
+            for now, following, goal in rows:
+                _ = (
+                    [read(column, now) for column in states.values()],
+                    read(states["observations"], following),
+                    read(states["observations"], goal),
+                )
+
+        return rate(drawn.size, gather)
+
+
+if __name__ == "__main__":
+    serve(Limits(Path(sys.argv[1])))

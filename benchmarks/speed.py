@@ -1,0 +1,121 @@
+"""rl-prep beside its peers and the machine's limits: shuffled windows of ten 320x240 frames, in batches of 12."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.harness import CORES, PEERS_PYTHON, ROOT, Side, in_turns, machine, record, remove, size
+
+
+def loading(work, ours, limits, peers, measure):
+    peers("prepare_loaders")
+    rates = measure(
+        {
+            "compact": [(ours, "load", "compact", "uint8", 900)],
+            "bare copy": [(limits, "copy")],
+            "LitData": [(peers, "litdata", workers) for workers in (0, CORES)],
+            "TorchRL": [(peers, "torchrl", prefetch) for prefetch in (0, CORES)],
+            "compact float32": [(ours, "load", "compact", "float32", 200)],
+            "plain float32": [(peers, "plain", True, workers) for workers in (CORES, 2 * CORES)],
+            "JPEG store": [(ours, "load", "store", "uint8", 100)],
+            "plain uint8": [(peers, "plain", False, workers) for workers in (CORES, 2 * CORES)],
+        }
+    )
+    fastest = max(("LitData", "TorchRL", "plain uint8"), key=rates.get)
+    yield "Loader, uint8, compact", rates["compact"], "bare copy into a reused buffer", rates["bare copy"], 0.8
+    yield "Loader, uint8, compact", rates["compact"], f"fastest peer ({fastest})", rates[fastest], 1.5
+    yield "Loader, uint8, compact", rates["compact"], "TorchRL", rates["TorchRL"], None
+    yield "LitData's disk, MB", size(work / "litdata") / 1e6, "compact shards' disk", size(work / "compact") / 1e6, 9
+    yield "Loader, float32, compact", rates["compact float32"], "plain pipeline", rates["plain float32"], 9
+    yield "Loader, uint8, JPEG store", rates["JPEG store"], "plain pipeline", rates["plain float32"], 6
+    yield "Loader, uint8, JPEG store", rates["JPEG store"], "plain pipeline, left as uint8", rates["plain uint8"], None
+    cold = measure(
+        {
+            "compact": [(ours, "load", "compact", "uint8", 100, True)],
+            "JPEG store": [(ours, "load", "store", "uint8", 100, True)],
+            "LitData": [(peers, "litdata", workers, True) for workers in (0, CORES)],
+            "TorchRL": [(peers, "torchrl", CORES, True)],
+            "disk, MB": [(limits, "read_cold")],
+        }
+    )
+    yield "Cold cache, compact", cold["compact"], "LitData, cold", cold["LitData"], None
+    yield "Cold cache, compact", cold["compact"], "TorchRL, cold", cold["TorchRL"], None
+    yield "Cold cache, JPEG store", cold["JPEG store"], "itself, warm", rates["JPEG store"], None
+    remove(work / "litdata")
+
+
+def sharding(work, ours, limits, peers, measure):
+    for side, label, target in ((None, "full size", 3.5), (64, "64x64", 2.3)):
+        rates = measure(
+            {"shard": [(ours, "compact", "store", side)], "map": [(peers, "map", side, batch) for batch in (16, 128)]}
+        )
+        yield f"shard --compact, {label}", rates["shard"], "datasets.map", rates["map"], target
+    ours("prepare_video")
+    rates = measure(
+        {
+            "shard": [(ours, "compact", "video", None)],
+            "bare": [(limits, "decode_video", threads) for threads in (1, CORES)],
+        }
+    )
+    yield "shard --compact, AV1", rates["shard"], "bare in-order decoding", rates["bare"], 0.7
+    rates = measure(
+        {
+            "shard": [(ours, "ready_made", "episode")],
+            **{f"crc {crc}": [(limits, "save", crc, threads) for threads in (1, CORES)] for crc in (True, False)},
+        }
+    )
+    yield "shard, ready-made", rates["shard"], "bare torch.save", rates["crc True"], 0.7
+    yield "shard, ready-made", rates["shard"], "bare torch.save without its CRC", rates["crc False"], None
+
+
+def goals(work, ours, limits, peers, measure):
+    ours("prepare_states")
+    rates = measure(
+        {"loader": [(ours, "goals")], "indexing": [(limits, "index", False)], "take": [(limits, "index", True)]}
+    )
+    yield "Goal batches of 1,024", rates["loader"], "bare NumPy indexing", rates["indexing"], 0.5
+    yield "Goal batches of 1,024", rates["loader"], "bare numpy.take", rates["take"], None
+
+
+def gpu(work, ours, limits, peers, measure):
+    if not ours("has_gpu"):
+        print("  There is no GPU.")
+        return
+    rates = measure(
+        {"bare": [(limits, "pinned_copy")], **{dtype: [(ours, "load_to_gpu", dtype)] for dtype in ("uint8", "float32")}}
+    )
+    for dtype in ("uint8", "float32"):
+        yield f"Loader to the GPU, {dtype}", rates[dtype], "bare pinned copy", rates["bare"], None
+
+
+def main():
+    parts = {part.__name__: part for part in (loading, sharding, goals, gpu)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts, action="append")
+    parser.add_argument("--repeats", type=int, default=5)
+    arguments = parser.parse_args()
+    (ROOT / "out").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="bench-", dir=ROOT / "out") as folder:
+        record(work := Path(folder))
+        sides = (
+            Side(sys.executable, "ours", work),
+            Side(sys.executable, "limits", work),
+            Side(PEERS_PYTHON, "peers", work),
+        )
+        sides[0]("has_gpu")  # returns once the store and the compact shards are there
+        rows = []
+        for name in arguments.only or parts:
+            print(f"{name}: median rate (lowest to highest)", flush=True)
+            rows += parts[name](work, *sides, lambda contenders: in_turns(contenders, arguments.repeats))
+        for side in sides:
+            side.close()
+    print(f"\n{machine()}; medians of {arguments.repeats} interleaved repeats\n")
+    print("| Work | Rate | Against | Its rate | Ratio | Target |\n|---|--:|---|--:|--:|---|")
+    for work, rate, other, its_rate, target in rows:
+        verdict = f"{target}, {'met' if rate / its_rate >= target else 'missed'}" if target else ""
+        print(f"| {work} | {rate:,.0f} | {other} | {its_rate:,.0f} | {rate / its_rate:.2f} | {verdict} |")
+
+
+if __name__ == "__main__":
+    main()
