@@ -65,6 +65,14 @@ def evict(folder):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def warm(folder):
+    """Bring a folder's files into the page cache."""
+    with open(os.devnull, "wb") as sink:
+        for path in (path for path in folder.rglob("*") if path.is_file()):
+            with open(path, "rb") as file:
+                os.sendfile(sink.fileno(), file.fileno(), 0, path.stat().st_size)
+
+
 def rate(amount, work):
     start = time.perf_counter()
     work()

@@ -3,10 +3,13 @@
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from itertools import cycle
 from pathlib import Path
 
 import av
 import numpy as np
+import pyarrow.parquet as pq
+import simplejpeg
 import torch
 from av.video.reformatter import VideoReformatter
 
@@ -32,19 +35,34 @@ class Limits:
     def states(self):
         return dict(np.load(self.work / "states.npz"))
 
-    def copy(self):
-        """Random windows, from memory, into one reused buffer a thread."""
-        frames = self.frames
+    def copy(self, buffers=1, mapped=False):
+        """Random windows, from memory or from the mapped shards, into buffers that each thread uses in turn."""
+        paths = sorted((self.work / "compact").rglob("*.pt"))
+        parts = [torch.load(path, mmap=True).numpy() for path in paths] if mapped else [self.frames]
+        windows = [part[start : start + WINDOW] for part in parts for start in range(len(part) - WINDOW)]
         jobs = [
-            (np.ones(SHAPE, np.uint8), self.rng.integers(len(frames) - WINDOW, size=(400, BATCH))) for _ in range(CORES)
+            ([np.ones(SHAPE, np.uint8) for _ in range(buffers)], self.rng.integers(len(windows), size=(450, BATCH)))
+            for _ in range(CORES)
         ]
 
         def fill(job):
-            for starts in job[1].tolist():
-                for slot, start in enumerate(starts):
-                    job[0][slot] = frames[start : start + WINDOW]
+            for out, chosen in zip(cycle(job[0]), job[1].tolist()):
+                for slot, window in enumerate(chosen):
+                    out[slot] = windows[window]
 
-        return rate(CORES * 400 * BATCH, lambda: on_threads(fill, jobs))
+        return rate(CORES * 450 * BATCH, lambda: on_threads(fill, jobs))
+
+    def decode_jpeg(self):
+        """Into one reused buffer a thread, and nothing else."""
+        files = [pq.read_table(path)["frames"].to_pylist() for path in (self.work / "doom").iterdir()]
+        jpegs = [jpeg for file in files for jpeg in file]
+
+        def decode(share):
+            buffer = np.empty((240, 320, 3), np.uint8)
+            for jpeg in jpegs[share::CORES]:
+                simplejpeg.decode_jpeg(jpeg, buffer=buffer)
+
+        return rate(len(jpegs), lambda: on_threads(decode, range(CORES)))
 
     def pinned_copy(self):
         source, target = (

@@ -8,7 +8,7 @@ import torch
 
 import rl_prep
 from benchmarks import inputs
-from benchmarks.harness import BATCH, batch_rate, evict, rate, remove, serve
+from benchmarks.harness import BATCH, batch_rate, evict, rate, remove, serve, warm
 
 
 class Ours:
@@ -31,8 +31,7 @@ class Ours:
     def load(self, folder, dtype, count, cold=False):
         """A new loader each time, so the page faults of mapping its files are paid each time."""
         gc.collect()
-        if cold:
-            evict(self.work / folder)
+        (evict if cold else warm)(self.work / folder)
         return batch_rate(
             rl_prep.Loader(self.work / folder, BATCH, dtype=dtype, infinite=True), count, lead=0 if cold else 8
         )

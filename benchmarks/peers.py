@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from benchmarks.harness import BATCH, CORES, WINDOW, batch_rate, evict, rate, remove, serve
+from benchmarks.harness import BATCH, CORES, WINDOW, batch_rate, evict, rate, remove, serve, warm
 
 
 def decode(jpeg, side=None):
@@ -19,9 +19,10 @@ def decode(jpeg, side=None):
     return image.resize((side, side), Image.BILINEAR) if side else image
 
 
-def decode_rows(rows, side):
-    """Bare bytes, which `datasets` writes faster than its array types."""
-    return {"frames": [decode(jpeg, side).tobytes() for jpeg in rows["frames"]]}
+def decode_rows(rows, side, as_bytes):
+    """`datasets` writes bare bytes much faster than the arrays that most people would return."""
+    images = (decode(jpeg, side) for jpeg in rows["frames"])
+    return {"frames": [image.tobytes() if as_bytes else np.asarray(image) for image in images]}
 
 
 class PlainWindows(torch.utils.data.Dataset):
@@ -41,9 +42,15 @@ class PlainWindows(torch.utils.data.Dataset):
 
 
 def written_window(folder, row):
-    frames, actions = (np.load(folder / name, mmap_mode="r") for name in ("frames.npy", "actions.npy"))
-    rows = np.maximum(np.arange(row - WINDOW + 1, row + 1), 0)
-    return {"pixel_values": torch.from_numpy(frames[rows]), "actions": torch.from_numpy(actions[rows])}
+    """One flat array, for LitData's quickest reader. It gets no actions to carry."""
+    return np.load(folder / "frames.npy", mmap_mode="r")[np.maximum(np.arange(row - WINDOW + 1, row + 1), 0)].reshape(
+        -1
+    )
+
+
+def stack_windows(windows):
+    """Through NumPy, whose huge pages make this several times faster than torch's own collating."""
+    return torch.from_numpy(np.stack(windows)).view(-1, WINDOW, 3, 240, 320)
 
 
 class Peers:
@@ -65,9 +72,15 @@ class Peers:
             self.work / "torchrl"
         )
         np.save(self.work / "frames.npy", frames)
-        np.save(self.work / "actions.npy", columns["actions"])
         rows, out = list(range(len(frames))), str(self.work / "litdata")
-        litdata.optimize(partial(written_window, self.work), rows, out, chunk_bytes="256MB", num_workers=CORES)
+        litdata.optimize(
+            partial(written_window, self.work),
+            rows,
+            out,
+            chunk_bytes="256MB",
+            num_workers=CORES,
+            item_loader=litdata.TokensLoader(),
+        )
         (self.work / "frames.npy").unlink()
 
     def plain(self, floats, workers):
@@ -78,7 +91,7 @@ class Peers:
         from tensordict import TensorDict
         from torchrl.data import ReplayBuffer, SliceSampler, TensorStorage
 
-        self._chill("torchrl", cold)
+        self._set_cache("torchrl", cold)
         sampler = SliceSampler(
             slice_len=WINDOW, traj_key="episode", truncated_key=None, cache_values=True, strict_length=True
         )
@@ -89,17 +102,18 @@ class Peers:
     def litdata(self, workers, cold=False):
         import litdata
 
-        self._chill("litdata", cold)
-        data = litdata.StreamingDataset(str(self.work / "litdata"), shuffle=True)
-        loader = litdata.StreamingDataLoader(data, batch_size=BATCH, num_workers=workers)
-        return batch_rate(loader, 100 if cold else 200, lead=0 if cold else 8)
+        self._set_cache("litdata", cold)
+        data = litdata.StreamingDataset(
+            str(self.work / "litdata"), shuffle=True, item_loader=litdata.TokensLoader(WINDOW * 3 * 240 * 320)
+        )
+        loader = litdata.StreamingDataLoader(data, batch_size=BATCH, num_workers=workers, collate_fn=stack_windows)
+        return batch_rate(loader, 100, lead=0 if cold else 8)
 
-    def _chill(self, name, cold):
+    def _set_cache(self, name, cold):
         gc.collect()
-        if cold:
-            evict(self.work / name)
+        (evict if cold else warm)(self.work / name)
 
-    def map(self, side, batch_size):
+    def map(self, side, batch_size, as_bytes):
         out = self.work / "mapped"
         remove(out)
         out.mkdir()
@@ -107,7 +121,10 @@ class Peers:
         result = rate(
             len(self.table),
             lambda: self.table.map(
-                decode_rows, fn_kwargs={"side": side}, cache_file_name=str(out / "cache.arrow"), **settings
+                decode_rows,
+                fn_kwargs={"side": side, "as_bytes": as_bytes},
+                cache_file_name=str(out / "cache.arrow"),
+                **settings,
             ),
         )
         remove(out)

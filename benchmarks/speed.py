@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.harness import CORES, PEERS_PYTHON, ROOT, Side, in_turns, machine, record, remove, size
+from benchmarks.harness import CORES, PEERS_PYTHON, ROOT, WINDOW, Side, in_turns, machine, record, remove, size
 
 
 def loading(work, ours, limits, peers, measure):
@@ -14,6 +14,7 @@ def loading(work, ours, limits, peers, measure):
         {
             "compact": [(ours, "load", "compact", "uint8", 900)],
             "bare copy": [(limits, "copy")],
+            "bare mapped copy": [(limits, "copy", 3, True)],
             "LitData": [(peers, "litdata", workers) for workers in (0, CORES)],
             "TorchRL": [(peers, "torchrl", prefetch) for prefetch in (0, CORES)],
             "compact float32": [(ours, "load", "compact", "float32", 200)],
@@ -24,6 +25,13 @@ def loading(work, ours, limits, peers, measure):
     )
     fastest = max(("LitData", "TorchRL", "plain uint8"), key=rates.get)
     yield "Loader, uint8, compact", rates["compact"], "bare copy into a reused buffer", rates["bare copy"], 0.8
+    yield (
+        "Loader, uint8, compact",
+        rates["compact"],
+        "bare copy from the files, three buffers a thread",
+        rates["bare mapped copy"],
+        None,
+    )
     yield "Loader, uint8, compact", rates["compact"], f"fastest peer ({fastest})", rates[fastest], 1.5
     yield "Loader, uint8, compact", rates["compact"], "TorchRL", rates["TorchRL"], None
     yield "LitData's disk, MB", size(work / "litdata") / 1e6, "compact shards' disk", size(work / "compact") / 1e6, 9
@@ -41,6 +49,13 @@ def loading(work, ours, limits, peers, measure):
     )
     yield "Cold cache, compact", cold["compact"], "LitData, cold", cold["LitData"], None
     yield "Cold cache, compact", cold["compact"], "TorchRL, cold", cold["TorchRL"], None
+    yield (
+        "Cold cache, compact, MB of frames",
+        cold["compact"] * WINDOW * 0.2304,
+        "reading its files in order",
+        cold["disk, MB"],
+        None,
+    )
     yield "Cold cache, JPEG store", cold["JPEG store"], "itself, warm", rates["JPEG store"], None
     remove(work / "litdata")
 
@@ -48,9 +63,17 @@ def loading(work, ours, limits, peers, measure):
 def sharding(work, ours, limits, peers, measure):
     for side, label, target in ((None, "full size", 3.5), (64, "64x64", 2.3)):
         rates = measure(
-            {"shard": [(ours, "compact", "store", side)], "map": [(peers, "map", side, batch) for batch in (16, 128)]}
+            {
+                "shard": [(ours, "compact", "store", side)],
+                "map to bytes": [(peers, "map", side, batch, True) for batch in (16, 128)],
+                "map to arrays": [(peers, "map", side, 64, False)],
+                "bare decoding": [(limits, "decode_jpeg")],
+            }
         )
-        yield f"shard --compact, {label}", rates["shard"], "datasets.map", rates["map"], target
+        own = f"shard --compact, {label}", rates["shard"]
+        yield *own, "datasets.map, to bare bytes", rates["map to bytes"], target
+        yield *own, "datasets.map, to arrays", rates["map to arrays"], None
+        yield *own, "bare JPEG decoding", rates["bare decoding"], None
     ours("prepare_video")
     rates = measure(
         {

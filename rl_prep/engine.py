@@ -14,6 +14,7 @@ from rl_prep.progress import Advance
 T = TypeVar("T")
 Work = tuple[Callable[[], T], int]  # a call that can be pickled, and its share of the progress bar
 
+_WAITING_FOR_DISK = 2  # tasks beyond one a core, so that no core idles while a file is synced
 _current = threading.local()
 
 
@@ -75,7 +76,7 @@ class Threads:
 @contextmanager
 def open_engine(options: RunOptions) -> Iterator[Engine]:
     if options.engine == "local":
-        yield Threads(options.workers)
+        yield Threads(options.workers or cores() + _WAITING_FOR_DISK)
         return
     from rl_prep.ray_engine import Ray
 

@@ -72,9 +72,7 @@ def test_compact_shards_stand_alone_and_the_context_can_change(store, tmp_path):
 def test_each_frame_that_is_used_is_decoded_once(options, tmp_path, monkeypatch):
     store, decoded = fetch(write_into_table(tmp_path, make_episodes()), tmp_path / "store"), Counter()
     decode = images.decode
-    monkeypatch.setattr(
-        images, "decode", lambda data, channels: decoded.update([bytes(data)]) or decode(data, channels)
-    )
+    monkeypatch.setattr(images, "decode", lambda data, *how: decoded.update([bytes(data)]) or decode(data, *how))
     out = shard(store, tmp_path / "out", workers=1, dtype="uint8", **options)
     used = {
         window[slot].numpy().tobytes()

@@ -9,7 +9,7 @@ import numpy as np
 from rl_prep.engine import Threads
 from rl_prep.errors import FolderError
 from rl_prep.folders.manifest import Json, hash_file, read_manifest
-from rl_prep.folders.mapping import map_file
+from rl_prep.folders.system import map_file
 from rl_prep.options import StrPath
 from rl_prep.progress import track
 from rl_prep.steps import Array

@@ -12,16 +12,19 @@ import xxhash
 
 from rl_prep.engine import tick
 from rl_prep.folders.manifest import Json
+from rl_prep.folders.system import start_writing
 from rl_prep.steps import Array
 
 SCRATCH = "scratch/"  # files below this name serve the job alone, and are left out of its output
+
+_WRITE_BEHIND = 8 << 20
 
 
 class Writer:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self.hash = xxhash.xxh3_128()
-        self.size = 0
+        self.size = self._started = 0
 
     def write(self, data: bytes | Array) -> None:
         tick()
@@ -29,6 +32,9 @@ class Writer:
         self.hash.update(flat)
         self._file.write(flat)
         self.size += len(flat)
+        if self.size - self._started >= _WRITE_BEHIND:
+            start_writing(self._file.fileno(), self._started, self.size - self._started)
+            self._started = self.size
 
     def npy_header(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
         header = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
@@ -59,10 +65,14 @@ class Workspace:
         self.written: Json = {}
 
     @contextmanager
-    def create(self, name: str) -> Iterator[Writer]:
+    def create(self, name: str, cached: bool = True) -> Iterator[Writer]:
+        """Without `cached`, the file leaves the page cache once it is on the disk, and pushes out nothing else."""
         with replacing(self.root / name) as file:
             writer = Writer(file)
             yield writer
+        if not cached and hasattr(os, "posix_fadvise"):
+            with open(self.root / name, "rb") as done:
+                os.posix_fadvise(done.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         self.written[name] = {"size": writer.size, "hash": writer.hash.hexdigest()}
 
     def save(self, name: str, array: Array) -> str:

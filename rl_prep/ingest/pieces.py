@@ -15,7 +15,7 @@ import numpy as np
 
 from rl_prep.engine import tick
 from rl_prep.folders.manifest import Json
-from rl_prep.folders.mapping import map_file
+from rl_prep.folders.system import map_file
 from rl_prep.folders.workspace import SCRATCH, Workspace
 from rl_prep.ingest.signals import Interpreter, Signals
 from rl_prep.sources.reader import Reader, Unit

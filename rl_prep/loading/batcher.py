@@ -10,7 +10,7 @@ from rl_prep.draws import Draws
 from rl_prep.errors import OptionError
 from rl_prep.loading.buffers import Buffers
 from rl_prep.loading.normalize import Normalizer
-from rl_prep.recipes.base import Frames, Samples
+from rl_prep.recipes.base import Frames, Picked, Samples, frame_keys
 from rl_prep.steps import Array
 from rl_prep.store.camera import Camera
 from rl_prep.store.pixels import Size, fit
@@ -66,19 +66,24 @@ class Batcher:
                 put(out[slot : slot + 1], planes)
         return out.reshape(*frames.rows.shape, *shape)
 
-    def arrays(self, index: Array, draws: Draws, normalizer: Normalizer = _BYTES) -> tuple[dict[str, Array], list[str]]:
-        """The batch as NumPy arrays, and the keys that hold frames."""
-        picked = self.samples.pick(index, draws)
-        arrays = convert(picked, lambda _, part: self._read(part, normalizer) if isinstance(part, Frames) else part)
-        if self.samples.calls_user:
-            arrays = self.samples.finish(arrays)
-        return arrays, [name for name in arrays if isinstance(picked.get(name), Frames)]
+    def specimen(self) -> Picked:
+        """The first sample, from which to learn the keys, shapes and types."""
+        first = np.zeros(1, np.int64)
+        return self.samples.pick(first, Draws(0, 0, first))
 
-    def batch(self, index: Array, draws: Draws) -> Batch:
-        """The batch, normalized on the CPU."""
-        late = self.samples.calls_user  # the user's functions see uint8
-        arrays, frame_keys = self.arrays(index, draws, _BYTES if late else self.normalizer)
-        batch = convert(arrays, lambda _, array: torch.from_numpy(array))
-        for name in frame_keys:
-            batch[name] = self.normalizer.apply(batch[name]) if late else batch[name].view(self.normalizer.dtype)
-        return batch
+    def arrays(self, picked: Picked, normalizer: Normalizer = _BYTES) -> dict[str, Array]:
+        arrays = convert(picked, lambda _, part: self._read(part, normalizer) if isinstance(part, Frames) else part)
+        return self.samples.finish(arrays) if self.samples.calls_user else arrays
+
+    def tensors(self, picked: Picked, late: bool = False) -> tuple[Batch, list[str]]:
+        """The batch. With `late` its frames stay uint8, and their keys come with it."""
+        as_bytes = late or self.samples.calls_user  # the user's functions see uint8
+        batch = convert(
+            self.arrays(picked, _BYTES if as_bytes else self.normalizer), lambda _, array: torch.from_numpy(array)
+        )
+        keys = [name for name in frame_keys(picked) if name in batch]
+        if late:
+            return batch, keys
+        for name in keys:
+            batch[name] = self.normalizer.apply(batch[name]) if as_bytes else batch[name].view(self.normalizer.dtype)
+        return batch, []

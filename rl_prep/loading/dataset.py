@@ -91,7 +91,7 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
         if len(outside := numbers[(numbers < -size) | (numbers >= size)]):
             raise IndexError(f"There is no sample {outside[0]}: the dataset has {size:,}.")
         numbers = numbers.astype(np.int64) % size
-        return self._batcher.batch(numbers, Draws(self._seed, self._epoch, numbers))
+        return self._batcher.tensors(self._batcher.samples.pick(numbers, Draws(self._seed, self._epoch, numbers)))[0]
 
     def __getstate__(self) -> dict[str, Any]:
         """Spawned workers open the folder again, instead of being sent its mapped files."""

@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -15,9 +15,10 @@ from rl_prep.loading.batcher import Batch, Batcher, convert
 from rl_prep.loading.normalize import Normalizer
 from rl_prep.loading.order import Order
 from rl_prep.options import choice
+from rl_prep.recipes.base import Frames, Picked
 from rl_prep.steps import Array, Ranges
 
-_GROUP_SAMPLES, _GROUP_BYTES, _GROUP_BATCHES = 16_384, 8 << 20, 64
+_AHEAD_SAMPLES, _AHEAD_BYTES, _AHEAD_BATCHES = 16_384, 8 << 20, 64
 
 
 @dataclass(frozen=True)
@@ -61,31 +62,46 @@ class Feed(ABC):
 
 
 class SampleFeed(Feed):
+    """Choosing a batch's rows costs more in calls than in arithmetic, so it is done for many batches at once. Every
+    draw goes by its position, so that changes no result."""
+
     def __init__(self, batcher: Batcher, order: Order, deal: Deal) -> None:
         self.batcher, self.order, self.deal, self.normalizer = batcher, order, deal, batcher.normalizer
-        # Batches of vectors cost more in calls than in copying. New weights would throw a whole group away.
-        if not (batcher.cameras or batcher.samples.calls_user or order.weights):
-            one = np.zeros(1, np.int64)
-            size = sum(array.nbytes for array in batcher.arrays(one, Draws(0, 0, one))[0].values())
-            self.group = int(np.clip(min(_GROUP_SAMPLES, _GROUP_BYTES // size) // deal.each, 1, _GROUP_BATCHES))
+        self._ahead = 1
+        self._latest: tuple[tuple[object, ...], Picked] | None = None
+        # New weights would throw the work away, and the user's functions expect one batch at a time.
+        if not (batcher.samples.calls_user or batcher.samples.pool or order.weights):
+            size = sum(part.nbytes for part in batcher.specimen().values() if not isinstance(part, Frames))
+            self._ahead = int(np.clip(min(_AHEAD_SAMPLES, _AHEAD_BYTES // size) // deal.each, 1, _AHEAD_BATCHES))
+        self.group = 1 if batcher.cameras else self._ahead
 
-    def choose(self, epoch: int, positions: Array) -> tuple[Array, Draws]:
+    def pick(self, epoch: int, positions: Array) -> Picked:
         draws = Draws(self.deal.seed, epoch, positions % self.deal.size, self.deal.stride)
-        return self.order.samples(draws), draws
+        picked = self.batcher.samples.pick(self.order.samples(draws), draws)
+        return picked | ({"repeat": positions >= self.deal.size} if self.deal.marks_repeats else {})
+
+    def _picked(self, epoch: int, number: int) -> Picked:
+        if self._ahead == 1:
+            return self.pick(epoch, self.deal.positions(number, 1))
+        first, latest = number - number % self._ahead, self._latest
+        wanted = epoch, first, self.order.weights
+        if latest is None or latest[0] != wanted:
+            latest = self._latest = wanted, self.pick(epoch, self.deal.positions(first, self._ahead))
+        own = slice((number - first) * self.deal.each, (number - first + 1) * self.deal.each)
+        return convert(
+            latest[1],
+            lambda _, part: replace(part, rows=part.rows[own]) if isinstance(part, Frames) else part[own].copy(),
+        )
 
     def make(self, epoch: int, first: int, count: int, late: bool) -> tuple[list[Batch], list[str]]:
-        positions = self.deal.positions(first, count)
-        marks = {"repeat": positions >= self.deal.size} if self.deal.marks_repeats else {}
-        if self.batcher.cameras and not late:
-            batch = self.batcher.batch(*self.choose(epoch, positions))
-            return [batch | convert(marks, lambda _, array: torch.from_numpy(array))], []
-        arrays, frame_keys = self.batcher.arrays(*self.choose(epoch, positions))
-        starts = range(0, len(positions), self.deal.each)
+        if self.group == 1:
+            batch, frame_keys = self.batcher.tensors(self._picked(epoch, first), late)
+            return [batch], frame_keys
+        arrays = self.batcher.arrays(self.pick(epoch, self.deal.positions(first, count)))
+        starts = range(0, len(arrays["index"]), self.deal.each)
         # Each slice becomes a tensor of its own, so that saving one batch does not save its whole group.
-        parts = convert(
-            arrays | marks, lambda _, array: [torch.from_numpy(array[at : at + self.deal.each]) for at in starts]
-        )
-        return [dict(zip(parts, tensors, strict=True)) for tensors in zip(*parts.values(), strict=True)], frame_keys
+        parts = convert(arrays, lambda _, array: [torch.from_numpy(array[at : at + self.deal.each]) for at in starts])
+        return [dict(zip(parts, tensors, strict=True)) for tensors in zip(*parts.values(), strict=True)], []
 
 
 class ShardFeed(Feed):

@@ -27,6 +27,10 @@ class Frames:
 Picked = dict[str, Array | Frames]
 
 
+def frame_keys(picked: Picked) -> list[str]:
+    return [name for name, part in picked.items() if isinstance(part, Frames)]
+
+
 @dataclass(frozen=True)
 class Split:
     """The episodes that a recipe is applied to, and what a dataset folder has fixed for them."""

@@ -1,6 +1,6 @@
 """Samples to draw, taken from what a model would get, with the frames turned back into bytes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -13,13 +13,13 @@ from rl_prep.errors import OptionError
 from rl_prep.folders.folder import Folder
 from rl_prep.loading.batcher import Batcher
 from rl_prep.loading.normalize import Normalizer
+from rl_prep.recipes import base
 from rl_prep.recipes.base import Samples
 from rl_prep.recipes.critic import CriticSamples, classes
 from rl_prep.recipes.goals import KINDS
 from rl_prep.recipes.windows import Windows
-from rl_prep.selection import open_selection
+from rl_prep.selection import Selection, open_selection
 from rl_prep.steps import Array
-from rl_prep.store.camera import Camera
 from rl_prep.text import listing
 
 Sample = dict[str, Array]
@@ -35,8 +35,16 @@ class Specimens:
     groups: dict[str, list[Sample]]  # by heading
 
 
-def _rows(arrays: dict[str, Array], places: Array) -> list[Sample]:
-    return [{name: array[place] for name, array in arrays.items()} for place in places]
+def _drawn(selection: Selection, samples: Samples, index: Array, seed: int) -> tuple[list[Sample], list[str]]:
+    """Some samples, and their keys that hold frames. Frames are resized only where their sizes may differ."""
+    cameras = selection.store.cameras
+    mixed = [name for name in samples.cameras if len(cameras[name].sizes) > 1 or name in samples.pool]
+    batcher = Batcher(samples, cameras, cameras[mixed[0]].sizes[0] if mixed else None, Normalizer("none", "uint8"))
+    picked = samples.pick(index, Draws(seed, 0, index))
+    arrays = batcher.arrays(picked)
+    return [{name: array[place] for name, array in arrays.items()} for place in range(len(index))], base.frame_keys(
+        picked
+    )
 
 
 def _no_episode(episode: int | None, ids: Array) -> OptionError:
@@ -81,7 +89,6 @@ def sheet_specimens(path: Path, split: str, count: int, seed: int) -> Specimens:
         return _from_shards(folder, split, count)
     selection = open_selection(path)
     samples = selection.samples(split)
-    batcher = _batcher(selection.store.cameras, samples)
     pools = {"": np.arange(len(samples))}
     if isinstance(samples, CriticSamples):
         pools = classes(samples.labels.astype(np.float64).round(6), selection.recipe.saved()["labels"])
@@ -94,8 +101,7 @@ def sheet_specimens(path: Path, split: str, count: int, seed: int) -> Specimens:
                 index[:2] = np.minimum([0, selection.recipe.context // 2], len(pool) - 1)[
                     : len(index)
                 ]  # these show padding
-            arrays, frame_keys = batcher.arrays(index, Draws(seed, 0, index))
-            groups[name] = _rows(arrays, np.arange(len(index)))
+            groups[name], frame_keys = _drawn(selection, samples, index, seed)
     return Specimens(selection.recipe.name, frame_keys, groups)
 
 
@@ -111,8 +117,8 @@ def episode_specimens(path: Path, split: str, episode: int | None) -> Specimens:
         raise _no_episode(episode, ids)
     stop, length = int(samples.ranges.ends[places[0]]), int(samples.ranges.counts[places[0]])
     index = np.arange(stop - length, stop)[:MOST_GIF_FRAMES]
-    arrays, frame_keys = _batcher(selection.store.cameras, samples).arrays(index, Draws(0, 0, index))
-    return Specimens("windows", frame_keys, {"": _rows(arrays, np.arange(len(index)))})
+    shown, frame_keys = _drawn(selection, samples, index, 0)
+    return Specimens("windows", frame_keys, {"": shown})
 
 
 def _episode_from_shards(folder: Folder, split: str, episode: int | None) -> Specimens:
@@ -136,12 +142,3 @@ def _episode_from_shards(folder: Folder, split: str, episode: int | None) -> Spe
 def goal_caption(sample: Sample) -> str:
     place = f" (episode {sample['goal_episode']}, step {sample['goal_step']})" if sample["goal_step"] >= 0 else ""
     return f"goal: {KINDS[int(sample['goal_kind'])]}{place}"
-
-
-def _batcher(cameras: Mapping[str, Camera], samples: Samples) -> Batcher:
-    """Frames at their own size. Only where the sizes differ are they brought to one."""
-    sizes = [size for name in samples.cameras for size in cameras[name].sizes]
-    mixed = any(len(cameras[name].sizes) > 1 for name in samples.cameras) or any(
-        name in samples.pool for name in samples.cameras
-    )
-    return Batcher(samples, cameras, sizes[0] if mixed else None, Normalizer("none", "uint8"))

@@ -53,7 +53,7 @@ def _cuts(camera: Camera, runs: Array, most: int) -> Iterator[tuple[int, int]]:
 def _decode(plan: Plan, name: str, table: str, span: tuple[int, int], file: str, space: Workspace) -> Json:
     shape = frame_shape(plan, name)
     rows = _rows(np.load(space.root / table, mmap_mode="r"), *span)
-    frames = plan.selection.store.cameras[name].decode(rows)
+    frames = plan.selection.store.cameras[name].decode(rows, shape[1:])
     buffer = np.empty((max(1, _WRITE_BYTES // prod(shape)), *shape), np.uint8)
 
     def contents() -> Iterator[Array]:

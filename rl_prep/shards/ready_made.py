@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from rl_prep.draws import Draws
 from rl_prep.engine import Engine, tick
 from rl_prep.folders.folder import Folder
 from rl_prep.folders.job import Job, Task
@@ -19,7 +18,7 @@ from rl_prep.loading.batcher import Batch, Batcher, convert
 from rl_prep.loading.feeds import Deal, SampleFeed
 from rl_prep.loading.order import Order
 from rl_prep.progress import note, track
-from rl_prep.recipes.base import Frames, Samples
+from rl_prep.recipes.base import Frames, Samples, frame_keys
 from rl_prep.shards.compact import compact_size
 from rl_prep.shards.decoding import decode_cameras, frame_shape
 from rl_prep.shards.plan import Plan
@@ -59,8 +58,7 @@ def _template(batcher: Batcher, size: int) -> Batch:
             )
         return torch.empty((size, *part.shape[1:]), dtype=torch.from_numpy(part).dtype)
 
-    one = np.zeros(1, np.int64)
-    return convert(batcher.samples.pick(one, Draws(0, 0, one)), empty)
+    return convert(batcher.specimen(), empty)
 
 
 def _distinct(batch: Batch) -> list[torch.Tensor]:
@@ -79,7 +77,7 @@ def _write(plan: Plan, split: str, decoded: bool, span: range, file: str, space:
                 yield from (tensor.view(torch.uint8).numpy() for tensor in _distinct(batch))
                 tick(len(batch["index"]))
 
-    with space.create(file) as writer:
+    with space.create(file, cached=False) as writer:
         write_tensors(writer, template, contents())
     return {"file": file, "batches": len(sizes), "samples": sum(sizes)}
 
@@ -94,7 +92,7 @@ def _to_decode_ahead(plan: Plan, feeds: Mapping[str, SampleFeed]) -> dict[str, A
         for feed in feeds.values() if encoded else ():
             for start in range(0, feed.deal.size, _PLAN_SAMPLES):
                 positions = np.arange(start, min(start + _PLAN_SAMPLES, feed.deal.size))
-                for part in feed.batcher.samples.pick(*feed.choose(0, positions)).values():
+                for part in feed.pick(0, positions).values():
                     if isinstance(part, Frames) and part.camera in used:
                         used[part.camera][part.rows] = True
                         uses[part.camera] += int((part.rows >= 0).sum())
@@ -142,24 +140,18 @@ def write_ready_made(job: Job, engine: Engine, plan: Plan, samples: Mapping[str,
             weight = min(span.stop * feed.deal.each, feed.deal.size) - first * feed.deal.each
             tasks.append(Task(f"{split}-{number}", weight, call))
         shards[split] = job.run(engine, f"Writing {split}", "samples", tasks)
-    spec = plan.selection.store.spec
+    selection, kept = plan.selection, samples["train"].keep | samples["train"].keep_with_action
     return {
         "batches": {**plan.batches, "normalize": plan.normalizer.mode},
-        "origin": {name: spec[name] for name in ("episodes", "rows", "alignment", "num_actions", "fingerprint")},
-        "selection": plan.selection.describe(samples),
+        "origin": {
+            name: selection.store.spec[name] for name in ("episodes", "rows", "alignment", "num_actions", "fingerprint")
+        },
+        "selection": selection.describe(samples),
         "keys": {
             name: {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": tensor.shape[1:]}
             for name, tensor in one.items()
         },
-        "frame_keys": [
-            name
-            for name, part in samples["train"].pick(*feeds["train"].choose(0, np.zeros(1, np.int64))).items()
-            if isinstance(part, Frames)
-        ],
-        "texts": {
-            key: texts
-            for key, name in (samples["train"].keep | samples["train"].keep_with_action).items()
-            if (texts := samples["train"].steps.columns[name].texts)
-        },
+        "frame_keys": frame_keys(feeds["train"].batcher.specimen()),
+        "texts": {key: texts for key, name in kept.items() if (texts := selection.store.steps.columns[name].texts)},
         "shards": shards,
     }

@@ -21,7 +21,7 @@ def _read_folder(path: Path) -> Array:
     files, pictures = LocalFiles(path, None), []
     for name in (name for name in files.sizes if name.lower().endswith(images.SUFFIXES)):
         try:
-            pictures.append(images.decode(files.path(name).read_bytes(), 3)[:, :, :3])
+            pictures.append(images.decode(files.path(name).read_bytes(), 3))
         except images.BadFrame as problem:
             raise DataError(f"Cannot decode {path / name}: {problem}. Remove it from the pool.") from None
     if len(shapes := {shape_text(picture.shape[:2]) for picture in pictures}) != 1:

@@ -9,7 +9,7 @@ from rl_prep.folders.folder import Folder
 from rl_prep.folders.manifest import Json
 from rl_prep.steps import Array, Episodes
 from rl_prep.store import images
-from rl_prep.store.parts import Parts, spans, view
+from rl_prep.store.parts import Parts, spans
 from rl_prep.store.pixels import Size, fit
 from rl_prep.text import listing, shape_text
 
@@ -61,9 +61,9 @@ class Camera:
 
     def _array(self, part: int) -> Array:
         file = self._files[part]
-        return view(self._folder.map(file["file"]), file["offset"], np.dtype("u1"), (file["count"], *file["shape"]))
+        return np.ndarray((file["count"], *file["shape"]), np.uint8, self._folder.map(file["file"]), file["offset"])
 
-    def _decode_file(self, part: int, places: list[int]) -> Iterator[Array]:
+    def _decode_file(self, part: int, places: list[int], padded: bool) -> Iterator[Array]:
         file = self._files[part]
         if file["kind"] == "array":
             array = self._array(part)
@@ -71,20 +71,23 @@ class Camera:
         if file["kind"] == "images":
             data = self._folder.map(file["file"])
             bounds = data[-8 * (file["count"] + 1) :].view("<i8")
-            return (images.decode(data[bounds[place] : bounds[place + 1]], self.channels) for place in places)
+            return (images.decode(data[bounds[place] : bounds[place + 1]], self.channels, padded) for place in places)
         from rl_prep.store import video  # av takes a while to import
 
         return video.decode(self._folder.file(file["file"]), self._folder.array(file["index"]), places)
 
-    def decode(self, rows: Array) -> Iterator[Array]:
-        """Each row's frame as [H, W, at least C] at its own size. Rows in order let a video be decoded in order."""
+    def decode(self, rows: Array, size: Size | None = None) -> Iterator[Array]:
+        """Each row's frame as [H, W, at least C] at its own size. Rows in order let a video be decoded in order.
+
+        `size` is what the frames will be fitted to, and only chooses the layout that `fit` is quickest with.
+        """
         if not len(rows):
             return
         parts, places = self._parts.locate(self._numbers(rows))
         done = 0
         for start, stop in spans(np.diff(parts) != 0):
             try:
-                for frame in self._decode_file(int(parts[start]), places[start:stop].tolist()):
+                for frame in self._decode_file(int(parts[start]), places[start:stop].tolist(), size in self.sizes):
                     yield frame
                     done += 1
             except images.BadFrame as problem:
@@ -107,19 +110,22 @@ class Camera:
             fill(rows[slots], slots, out, put)
 
     def _copy(self, rows: Array, slots: Array, out: Array, put: Put) -> None:
+        """One copy for each stretch of consecutive frames."""
         parts, places = self._parts.locate(self._numbers(rows))
-        breaks = (np.diff(slots) != 1) | (np.diff(places) != 1) | (np.diff(parts) != 0)
-        arrays = {part: self._array(part) for part in set(parts.tolist())}
+        breaks = (slots[1:] - slots[:-1] != 1) | (places[1:] - places[:-1] != 1) | (parts[1:] != parts[:-1])
+        slot, place, part = slots.tolist(), places.tolist(), parts.tolist()
         for start, stop in spans(breaks):
-            slot, place, length = slots[start], places[start], stop - start
-            put(out[slot : slot + length], arrays[parts[start]][place : place + length])
+            length = stop - start
+            put(out[slot[start] : slot[start] + length], self._array(part[start])[place[start] : place[start] + length])
 
     def _decode_into(self, rows: Array, slots: Array, out: Array, put: Put) -> None:
         order = np.argsort(rows, kind="stable")
         rows, slots = rows[order], slots[order]
         same = list(spans(np.diff(rows) != 0))
         planes = np.empty((1, *out.shape[1:]), np.uint8)
-        for (start, stop), frame in zip(same, self.decode(rows[[start for start, _ in same]]), strict=True):
+        for (start, stop), frame in zip(
+            same, self.decode(rows[[start for start, _ in same]], out.shape[2:]), strict=True
+        ):
             first = out[slots[start] : slots[start] + 1]
             if put is np.copyto:
                 fit(frame, first[0])

@@ -1,7 +1,4 @@
-"""Read-only memory maps that hold no file descriptor.
-
-Python's `mmap` keeps a descriptor for each map, so a loader over a few thousand files would run out of them.
-"""
+"""System calls that Python does not offer in the form that is needed."""
 
 import ctypes
 import mmap
@@ -12,6 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from rl_prep.steps import Array
+
+_SYNC_FILE_RANGE_WRITE = 2
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -26,7 +25,10 @@ class _Region:
 
 
 def map_file(path: Path) -> Array:
-    """The file's bytes as a uint8 array. The map goes when the last view of it does."""
+    """The file's bytes as a uint8 array. The map goes when the last view of it does.
+
+    Python's `mmap` keeps a descriptor for each map, so a loader over a few thousand files would run out of them.
+    """
     with open(path, "rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
         if not size:
@@ -36,3 +38,9 @@ def map_file(path: Path) -> Array:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code), str(path))
     return np.asarray(_Region(address, size))
+
+
+def start_writing(descriptor: int, offset: int, size: int) -> None:
+    """Have the disk begin on these bytes now, so that the final sync has little to wait for. Linux only."""
+    if hasattr(_libc, "sync_file_range"):
+        _libc.sync_file_range(descriptor, ctypes.c_int64(offset), ctypes.c_int64(size), _SYNC_FILE_RANGE_WRITE)

@@ -1,0 +1,128 @@
+"""How time and private memory grow with the data. Each measurement is a process of its own."""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from benchmarks import inputs
+from benchmarks.harness import ROOT, machine, record, remove
+
+REPEATS = 3
+CHILD = """
+import json, sys, time, torch
+from rl_prep import *
+out, path = sys.argv[1:3]
+exec(sys.argv[3])
+start = time.perf_counter()
+exec(sys.argv[4])
+print(json.dumps(time.perf_counter() - start))
+"""
+
+
+def measure(work, path, code, setup=""):
+    """Seconds without the imports, and the peak of private memory in MiB, which leaves out the mapped files."""
+    remove(work / "out")
+    child, peak = (
+        subprocess.Popen([sys.executable, "-c", CHILD, work / "out", path, setup, code], stdout=subprocess.PIPE),
+        0,
+    )
+    while child.poll() is None:
+        lines = Path(f"/proc/{child.pid}/status").read_text().splitlines()
+        peak = max([peak, *(int(line.split()[1]) / 1024 for line in lines if line.startswith("RssAnon"))])
+        time.sleep(0.01)
+    return json.loads(child.stdout.read()), peak
+
+
+def compare(label, work, paths, code, setup=""):
+    rounds = [[measure(work, path, code, setup) for path in paths] for _ in range(REPEATS)]
+    (small, small_peak), (large, large_peak) = (
+        map(statistics.median, zip(*runs, strict=True)) for runs in zip(*rounds, strict=True)
+    )
+    print(
+        f"| {label} | {small:.2f} | {large:.2f} | {large / small:.1f} | {small_peak:,.0f} | {large_peak:,.0f} |",
+        flush=True,
+    )
+
+
+def heading(small, large):
+    print(
+        f"\n| Work | Seconds, {small} | Seconds, {large} | Ratio | MiB, {small} | MiB, {large} "
+        "|\n|---|--:|--:|--:|--:|--:|"
+    )
+
+
+def frames(work):
+    import rl_prep
+
+    tables = [pq.read_table(path) for path in sorted((work / "doom").iterdir())]
+    (work / "tenfold").mkdir()
+    for number, table in enumerate(tables * 10):
+        pq.write_table(table.set_column(0, "episode_id", [[number] * len(table)]), work / f"tenfold/{number}.parquet")
+    sources = [work / "doom", work / "tenfold"]
+    stores = [rl_prep.fetch(source, f"{source}-store") for source in sources]
+    heading("5,400 frames", "54,000")
+    compare("fetch", work, sources, "fetch(path, out)")
+    compare("shard --compact", work, stores, "shard(path, out, compact=True)")
+    compare("shard --resize 24", work, stores, "shard(path, out, resize=24)")
+    seconds, peak = measure(work, stores[1], "shard(path, out, max_samples=640)")
+    print(
+        f"\nshard with default options, 640 full-size float windows of the larger store: {seconds:.1f} s, "
+        f"{peak:,.0f} MiB"
+    )
+    jpegs = pa.concat_tables(tables)["frames"].cast(pa.large_binary())
+    column = pa.chunked_array(jpegs.chunks * (int(2.2 * 2**30) // jpegs.nbytes + 1))
+    table = pa.table({"episode_id": np.arange(len(column)) // 500, "frames": column})
+    pq.write_table(
+        table,
+        work / "one.parquet",
+        row_group_size=len(table),
+        use_dictionary=False,
+        store_schema=False,
+        compression=None,
+    )
+    seconds, peak = measure(work, work / "one.parquet", "fetch(path, out)")
+    print(
+        f"fetch of {column.nbytes / 2**30:.1f} GiB of frames in one Parquet column and row group: {seconds:.1f} "
+        f"s, {peak:,.0f} MiB"
+    )
+
+
+def steps(work):
+    import rl_prep
+
+    sources = [work / "million.npz", work / "ten-million.npz"]
+    for source, rows in zip(sources, (10**6, 10**7), strict=True):
+        inputs.write_states(source, rows)
+    stores = [rl_prep.fetch(source, source.with_suffix("")) for source in sources]
+    heading("1M steps", "10M")
+    compare("fetch", work, sources, "fetch(path, out)")
+    for name, recipe in {
+        "windows": "Windows()",
+        "critic --labels ramp": "Critic(labels='ramp')",
+        "transitions": "Transitions()",
+        "goals": "Goals()",
+    }.items():
+        compare(f"build-{name}", work, stores, f"build(path, out, {recipe}, val=0.1)")
+    datasets = [rl_prep.build(store, f"{store}-goals", rl_prep.Goals(), val=0.1) for store in stores]
+    compare("Loader's first batch", work, datasets, "next(iter(Loader(path, 1024)))")
+    late = "old = Loader(path, 1024); state = old.state_dict() | {'epoch': 7, 'batch': len(old) - 2}"
+    compare(
+        "Loader's resume", work, datasets, "new = Loader(path, 1024); new.load_state_dict(state); next(iter(new))", late
+    )
+
+
+if __name__ == "__main__":
+    (ROOT / "out").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="bench-", dir=ROOT / "out") as folder:
+        record(Path(folder))
+        print(f"{machine()}; medians of {REPEATS} interleaved repeats")
+        frames(Path(folder))
+        steps(Path(folder))
