@@ -17,7 +17,8 @@ from benchmarks.harness import ROOT, machine, record, remove
 
 REPEATS = 3
 CHILD = """
-import json, sys, time, torch
+import json, logging, sys, time, torch
+logging.disable()
 from rl_prep import *
 out, path = sys.argv[1:3]
 exec(sys.argv[3])

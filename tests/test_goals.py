@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from episodes import as_lists, encode, everything, frame, make_episodes, read_off
+from episodes import as_lists, assert_same, encode, everything, frame, make_episodes, read_off
 from writers import write_npz
 
 from rl_prep import EpisodeDataset, Goals, Loader, RlPrepError, build, fetch, render_goal_pool, shard
@@ -119,6 +119,9 @@ def test_a_rendered_pool_shows_pictures_and_judges_states(store, tmp_path):
     recipe = Goals(mix="pool=1", goal_key="state", goal_obs=["image", "state"], goal_pool=pool)
     compact = shard(build(store, tmp_path / "set", recipe), tmp_path / "compact", compact=True, resize="8x16")
     pool.unlink()
+    large = {"resize": (512, 1024), "batch_size": 5, "dtype": "uint8"}  # each sample is then written on its own
+    ready = shard(tmp_path / "set", tmp_path / "ready", max_samples=5, **large)
+    assert_same(next(iter(Loader(ready))), next(iter(Loader(tmp_path / "set", **large))))
     drawn = draws(compact, None, 10, dtype="uint8")
     assert read_off(drawn["goals.image"]) == drawn["goals.state"].tolist()
     assert set(drawn["goals.state"][:, 0]) == {5, 9} and set(drawn["goal_step"]) == set(drawn["goal_episode"]) == {-1}

@@ -44,3 +44,9 @@ def start_writing(descriptor: int, offset: int, size: int) -> None:
     """Have the disk begin on these bytes now, so that the final sync has little to wait for. Linux only."""
     if hasattr(_libc, "sync_file_range"):
         _libc.sync_file_range(descriptor, ctypes.c_int64(offset), ctypes.c_int64(size), _SYNC_FILE_RANGE_WRITE)
+
+
+def forget_written(descriptor: int) -> None:
+    """Drop what has reached the disk from the page cache. Linux only."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)

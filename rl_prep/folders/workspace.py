@@ -12,7 +12,7 @@ import xxhash
 
 from rl_prep.engine import tick
 from rl_prep.folders.manifest import Json
-from rl_prep.folders.system import start_writing
+from rl_prep.folders.system import forget_written, start_writing
 from rl_prep.steps import Array
 
 SCRATCH = "scratch/"  # files below this name serve the job alone, and are left out of its output
@@ -21,8 +21,8 @@ _WRITE_BEHIND = 8 << 20
 
 
 class Writer:
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
+    def __init__(self, file: BinaryIO, cached: bool) -> None:
+        self._file, self._cached = file, cached
         self.hash = xxhash.xxh3_128()
         self.size = self._started = 0
 
@@ -35,6 +35,8 @@ class Writer:
         if self.size - self._started >= _WRITE_BEHIND:
             start_writing(self._file.fileno(), self._started, self.size - self._started)
             self._started = self.size
+            if not self._cached:
+                forget_written(self._file.fileno())
 
     def npy_header(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
         header = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
@@ -66,13 +68,13 @@ class Workspace:
 
     @contextmanager
     def create(self, name: str, cached: bool = True) -> Iterator[Writer]:
-        """Without `cached`, the file leaves the page cache once it is on the disk, and pushes out nothing else."""
+        """Without `cached`, the file leaves the page cache as it reaches the disk, and pushes out nothing else."""
         with replacing(self.root / name) as file:
-            writer = Writer(file)
+            writer = Writer(file, cached)
             yield writer
-        if not cached and hasattr(os, "posix_fadvise"):
+        if not cached:
             with open(self.root / name, "rb") as done:
-                os.posix_fadvise(done.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                forget_written(done.fileno())
         self.written[name] = {"size": writer.size, "hash": writer.hash.hexdigest()}
 
     def save(self, name: str, array: Array) -> str:

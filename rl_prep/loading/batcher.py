@@ -1,6 +1,7 @@
 """From sample numbers to a batch. The dataset, the loader and `shard` all come through here."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from math import prod
 from typing import TypeVar
 
 import numpy as np
@@ -20,6 +21,7 @@ Batch = dict[str, torch.Tensor]
 A = TypeVar("A")
 B = TypeVar("B")
 
+_PIECE_VALUES = 1 << 20
 _BYTES = Normalizer("none", "uint8")
 _CARRIERS = {"uint8": "u1", "float32": "f4", "float16": "i2", "bfloat16": "i2"}
 
@@ -31,6 +33,10 @@ def convert(batch: Mapping[str, A], change: Callable[[str, A], B]) -> dict[str, 
         if id(value) not in done:
             done[id(value)] = change(name, value)
     return {name: done[id(value)] for name, value in batch.items()}
+
+
+def distinct(batch: Mapping[str, A]) -> list[A]:
+    return list({id(value): value for value in batch.values()}.values())
 
 
 class Batcher:
@@ -74,6 +80,16 @@ class Batcher:
     def arrays(self, picked: Picked, normalizer: Normalizer = _BYTES) -> dict[str, Array]:
         arrays = convert(picked, lambda _, part: self._read(part, normalizer) if isinstance(part, Frames) else part)
         return self.samples.finish(arrays) if self.samples.calls_user else arrays
+
+    def pieces(self, picked: Picked) -> Iterator[Array]:
+        """The bytes of the batch's distinct tensors, in order. Frames come a few samples at a time, to save memory."""
+        for part in distinct(picked):
+            if not isinstance(part, Frames):
+                yield part
+                continue
+            step = max(_PIECE_VALUES // (part.rows[0].size * prod(self.shapes[part.camera])), 1)
+            for start in range(0, len(part.rows), step):
+                yield self._read(part[start : start + step], self.normalizer)
 
     def tensors(self, picked: Picked, late: bool = False) -> tuple[Batch, list[str]]:
         """The batch. With `late` its frames stay uint8, and their keys come with it."""

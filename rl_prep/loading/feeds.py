@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -69,7 +69,7 @@ class SampleFeed(Feed):
         self.batcher, self.order, self.deal, self.normalizer = batcher, order, deal, batcher.normalizer
         self._ahead = 1
         self._latest: tuple[tuple[object, ...], Picked] | None = None
-        # New weights would throw the work away, and the user's functions expect one batch at a time.
+        # New weights would throw the work away, a pool's pictures are large, and the user's functions expect one batch.
         if not (batcher.samples.calls_user or batcher.samples.pool or order.weights):
             size = sum(part.nbytes for part in batcher.specimen().values() if not isinstance(part, Frames))
             self._ahead = int(np.clip(min(_AHEAD_SAMPLES, _AHEAD_BYTES // size) // deal.each, 1, _AHEAD_BATCHES))
@@ -80,7 +80,7 @@ class SampleFeed(Feed):
         picked = self.batcher.samples.pick(self.order.samples(draws), draws)
         return picked | ({"repeat": positions >= self.deal.size} if self.deal.marks_repeats else {})
 
-    def _picked(self, epoch: int, number: int) -> Picked:
+    def picked(self, epoch: int, number: int) -> Picked:
         if self._ahead == 1:
             return self.pick(epoch, self.deal.positions(number, 1))
         first, latest = number - number % self._ahead, self._latest
@@ -90,12 +90,12 @@ class SampleFeed(Feed):
         own = slice((number - first) * self.deal.each, (number - first + 1) * self.deal.each)
         return convert(
             latest[1],
-            lambda _, part: replace(part, rows=part.rows[own]) if isinstance(part, Frames) else part[own].copy(),
+            lambda _, part: part[own] if isinstance(part, Frames) else part[own].copy(),
         )
 
     def make(self, epoch: int, first: int, count: int, late: bool) -> tuple[list[Batch], list[str]]:
         if self.group == 1:
-            batch, frame_keys = self.batcher.tensors(self._picked(epoch, first), late)
+            batch, frame_keys = self.batcher.tensors(self.picked(epoch, first), late)
             return [batch], frame_keys
         arrays = self.batcher.arrays(self.pick(epoch, self.deal.positions(first, count)))
         starts = range(0, len(arrays["index"]), self.deal.each)

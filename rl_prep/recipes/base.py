@@ -23,6 +23,13 @@ class Frames:
     rows: Array
     outside: tuple[Array, Array] | None = None  # slots, and the uint8 [n, H, W, C] pictures that go there instead
 
+    def __getitem__(self, samples: slice) -> "Frames":
+        if self.outside is None:
+            return Frames(self.camera, self.rows[samples])
+        slots, pictures = self.outside
+        inside = (slots >= samples.start) & (slots < samples.stop)
+        return Frames(self.camera, self.rows[samples], (slots[inside] - samples.start, pictures[inside]))
+
 
 Picked = dict[str, Array | Frames]
 

@@ -13,18 +13,23 @@ from rl_prep.folders.manifest import Json
 from rl_prep.folders.tensor_file import write_tensors
 from rl_prep.folders.workspace import Workspace
 from rl_prep.shards.plan import Plan
-from rl_prep.steps import Array, Ranges
+from rl_prep.steps import Array
 from rl_prep.store.camera import Camera
 from rl_prep.store.pixels import fit
 
 # Small sets are cut finer than --shard-size asks, so that all cores have work.
 _TASKS, _FEWEST_FRAMES = 16, 128
 _WRITE_BYTES = 1 << 20
+_CACHED_BYTES = 4 << 30  # more than this would push everything else out of the page cache
 
 
 def frame_shape(plan: Plan, name: str) -> tuple[int, int, int]:
     camera = plan.selection.store.cameras[name]
     return camera.channels, *camera.size(plan.resize)
+
+
+def _total(runs: Array) -> int:
+    return int(runs["frame"][-1] + runs["count"][-1])
 
 
 def _rows(runs: Array, start: int, stop: int) -> Array:
@@ -38,7 +43,7 @@ def _rows(runs: Array, start: int, stop: int) -> Array:
 
 def _cuts(camera: Camera, runs: Array, most: int) -> Iterator[tuple[int, int]]:
     """Spans of at most `most` frames. In a video they begin at key frames, where that is possible."""
-    total = len(Ranges(runs["row"], runs["count"]))
+    total = _total(runs)
     aim, start = min(most, max(-(-total // _TASKS), _FEWEST_FRAMES)), 0
     while start < total:
         length = min(aim, total - start)
@@ -52,7 +57,8 @@ def _cuts(camera: Camera, runs: Array, most: int) -> Iterator[tuple[int, int]]:
 
 def _decode(plan: Plan, name: str, table: str, span: tuple[int, int], file: str, space: Workspace) -> Json:
     shape = frame_shape(plan, name)
-    rows = _rows(np.load(space.root / table, mmap_mode="r"), *span)
+    runs = np.load(space.root / table, mmap_mode="r")
+    rows = _rows(runs, *span)
     frames = plan.selection.store.cameras[name].decode(rows, shape[1:])
     buffer = np.empty((max(1, _WRITE_BYTES // prod(shape)), *shape), np.uint8)
 
@@ -64,7 +70,7 @@ def _decode(plan: Plan, name: str, table: str, span: tuple[int, int], file: str,
             tick(len(part))
             yield part
 
-    with space.create(file) as writer:
+    with space.create(file, cached=_total(runs) * prod(shape) <= _CACHED_BYTES) as writer:
         offset = write_tensors(writer, torch.empty((len(rows), *shape), dtype=torch.uint8), contents())
     return {"file": file, "kind": "array", "count": len(rows), "offset": offset, "shape": shape}
 

@@ -14,7 +14,7 @@ from rl_prep.folders.job import Job, Task
 from rl_prep.folders.manifest import MANIFEST, Json, seal
 from rl_prep.folders.tensor_file import write_tensors
 from rl_prep.folders.workspace import SCRATCH, Workspace, replacing
-from rl_prep.loading.batcher import Batch, Batcher, convert
+from rl_prep.loading.batcher import Batch, Batcher, convert, distinct
 from rl_prep.loading.feeds import Deal, SampleFeed
 from rl_prep.loading.order import Order
 from rl_prep.progress import note, track
@@ -61,10 +61,6 @@ def _template(batcher: Batcher, size: int) -> Batch:
     return convert(batcher.specimen(), empty)
 
 
-def _distinct(batch: Batch) -> list[torch.Tensor]:
-    return list({id(tensor): tensor for tensor in batch.values()}.values())
-
-
 def _write(plan: Plan, split: str, decoded: bool, span: range, file: str, space: Workspace) -> Json:
     feed = _feed(plan, split, space.root if decoded else None)
     sizes = [min(feed.deal.each, feed.deal.size - number * feed.deal.each) for number in span]
@@ -72,10 +68,9 @@ def _write(plan: Plan, split: str, decoded: bool, span: range, file: str, space:
     template = [convert(shapes[size], lambda _, tensor: torch.empty_like(tensor)) for size in sizes]
 
     def contents() -> Iterator[Array]:
-        for first in span[:: feed.group]:
-            for batch in feed.make(0, first, min(feed.group, span.stop - first), late=False)[0]:
-                yield from (tensor.view(torch.uint8).numpy() for tensor in _distinct(batch))
-                tick(len(batch["index"]))
+        for number, size in zip(span, sizes, strict=True):
+            yield from feed.batcher.pieces(feed.picked(0, number))
+            tick(size)
 
     with space.create(file, cached=False) as writer:
         write_tensors(writer, template, contents())
@@ -116,7 +111,7 @@ def _decode_ahead(job: Job, engine: Engine, plan: Plan, wanted: dict[str, Array]
 def write_ready_made(job: Job, engine: Engine, plan: Plan, samples: Mapping[str, Samples]) -> Json:
     feeds = {split: _feed(plan, split, None) for split in samples}
     one = _template(feeds["train"].batcher, 1)
-    sample_size, overhead = sum(tensor.nbytes for tensor in _distinct(one)), _TENSOR_OVERHEAD * len(one)
+    sample_size, overhead = sum(tensor.nbytes for tensor in distinct(one)), _TENSOR_OVERHEAD * len(one)
     size = sum(feed.deal.size * sample_size + feed.deal.batches * overhead for feed in feeds.values())
     wanted = _to_decode_ahead(plan, feeds)
     temporary = sum(int(runs["count"].sum()) * prod(frame_shape(plan, name)) for name, runs in wanted.items())
