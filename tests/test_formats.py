@@ -86,6 +86,12 @@ def test_next_observations_made_by_shifting_are_not_last_states(tmp_path, said):
     assert "only repeats the next episode's start" in said()
 
 
+def test_a_file_that_the_caller_has_open_can_be_fetched(tmp_path):
+    source = writers.write_d4rl(tmp_path, make_episodes())
+    with writers.h5py.File(source) as file:
+        assert len(EpisodeDataset(fetch(source, tmp_path / "store"), Transitions())) == len(file["actions"])
+
+
 def test_antmaze_terminals_do_not_cut_episodes(tmp_path):
     arrays = {"observations": np.arange(8.0)[:, None], "actions": np.zeros((8, 2)), "rewards": np.zeros(8)}
     arrays |= {

@@ -268,6 +268,12 @@ def test_threads_stop_when_dropped_and_errors_reach_the_caller(store):
     assert not loader_threads()
 
 
+def test_exiting_in_the_middle_of_an_epoch_is_silent(store):
+    script = "import sys, rl_prep; sys.kept = iter(rl_prep.Loader(sys.argv[1], infinite=True)); next(sys.kept)"
+    result = subprocess.run([sys.executable, "-c", script, store], capture_output=True, text=True, timeout=120)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 @pytest.mark.parametrize("compact", [True, False])
 def test_a_batch_belongs_to_the_caller(compact, store, tmp_path):
     folder = shard(store, tmp_path / "shards", compact=compact, batch_size=2, resize=160, dtype="uint8")

@@ -143,6 +143,11 @@ def test_an_ambiguous_number_needs_the_decimal_option(tmp_path):
         assert everything(fetch(path, tmp_path / mark, decimal=mark), Windows(context=0))["rewards"][0] == value
 
 
+def test_commas_in_another_column_do_not_turn_a_fraction_into_thousands(tmp_path):
+    (path := tmp_path / "steps.csv").write_text('state,reward,keys\n1,1.250,"3,4"\n')
+    assert everything(fetch(path, tmp_path / "store"), Windows(context=0))["rewards"].item() == 1.25
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -152,6 +157,8 @@ def test_an_ambiguous_number_needs_the_decimal_option(tmp_path):
         ("episode,state,action,reward\n0,1,1,0\n0,oops,1,0\n", "line 3.*'oops'"),
         ("episode,state,action,reward\n0,1,1,0\n,2,1,0\n", "row 2.*is empty"),
         ("episode;state;action;reward\n0;1;1;0,5\n0;2;1;0.5\n", "one way"),
+        ("episode,state,action\n0,1,1\n1,2,1\nTotal,3,2\n", "except for 'Total'"),
+        ("", "is empty"),
         ("1,2,3\n4,5,6\n", "no header"),
     ],
 )

@@ -1,7 +1,9 @@
 """The commands. Each imports its work only when it runs, so that --help answers at once."""
 
+import io
 import json
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -144,4 +146,6 @@ add_command(app, "verify", _verify, "data/shards")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a column's name may not fit the terminal's encoding
     app(prog_name="rl-prep")

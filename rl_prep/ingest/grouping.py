@@ -34,6 +34,11 @@ def _as_numbers(values: Array) -> tuple[Array, bool]:
     whole = [re.fullmatch(r"([-+]?\d{1,18})(\.0*)?", word) for word in words.tolist()]
     if all(whole):
         return np.array([int(found[1]) for found in whole if found])[places], True
+    if len(odd := [word for word, found in zip(words.tolist(), whole, strict=True) if not found]) == 1 < len(words):
+        raise DataError(
+            f"The episode ids are numbers except for {odd[0][:40]!r}, which looks like a row of totals or notes. "
+            "Remove that row, or give it a number."
+        )
     ranks = np.argsort(sorted(range(len(words)), key=lambda place: natural(words[place])))
     return ranks[places], False
 

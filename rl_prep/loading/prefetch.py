@@ -1,5 +1,6 @@
 """Making batches ahead of the caller, on threads."""
 
+import sys
 import threading
 from collections import deque
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ class Prefetcher:
     def __init__(self, feed: Feed, mover: Mover, workers: int, infinite: bool) -> None:
         self._feed, self._mover, self._workers, self._infinite = feed, mover, workers, infinite
         self._pool = ThreadPoolExecutor(workers, _THREAD_NAME) if workers else None
+        self._is_exiting = sys.is_finalizing  # by then the threads have ended, and this module's names may be gone
         self._pending: deque[Future[Made]] = deque()
 
     def _groups(self, epoch: int, first: int) -> Iterator[tuple[int, int, int]]:
@@ -55,7 +57,7 @@ class Prefetcher:
                 yield self._mover.deliver(batches.pop(), frame_keys)
 
     def close(self) -> None:
-        if self._pool:
+        if self._pool and not self._is_exiting():
             # The garbage collector may get here on one of the pool's own threads, which cannot wait for itself.
             self._pool.shutdown(wait=not threading.current_thread().name.startswith(_THREAD_NAME), cancel_futures=True)
         self._pending.clear()

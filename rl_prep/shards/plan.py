@@ -1,8 +1,9 @@
 """What a `shard` job reads, in a form that a worker can open for itself."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
+from uuid import UUID, uuid4
 
 from rl_prep.errors import FolderError, OptionError
 from rl_prep.folders.manifest import Json
@@ -34,6 +35,7 @@ class Plan:
     path: Path
     checksum: str
     options: ShardOptions
+    run: UUID = field(default_factory=uuid4)  # a worker that outlives a job must not reuse the files it opened
 
     @property
     def selection(self) -> Selection:

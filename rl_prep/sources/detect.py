@@ -70,6 +70,8 @@ def _kinds(files: Files) -> dict[str, str]:
         if kind and (files.single or not is_metadata(name)):
             if size:
                 kinds[name] = kind
+            elif files.single:
+                raise DataError(f"{files.label} is empty. Save or download it again.")
             else:
                 warn(f"Leaving out {name}: it is empty.")
     return kinds

@@ -13,7 +13,7 @@ _DEEPEST, _MOST_ARRAYS = 8, 4096
 
 
 def open_hdf5(path: Path) -> h5py.File:
-    return h5py.File(path, "r", locking=False)
+    return h5py.File(path, "r")
 
 
 def _outside(group: h5py.Group, name: str) -> DataError:

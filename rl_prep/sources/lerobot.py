@@ -161,5 +161,5 @@ def open_lerobot(files: Files, options: FetchOptions) -> Source:
         lengths={episode: episodes[episode]["length"] for episode in chosen},
         clips={name: _clips(files, meta, name, episodes, chosen) for name in layout.cameras if name in usable},
         texts={"task_index": meta.tasks()},
-        selected=len(chosen) < len(episodes),
+        selected=options.selects or len(chosen) < len(episodes),
     )

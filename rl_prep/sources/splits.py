@@ -1,5 +1,6 @@
 """Which files belong to a configuration and a split, by the rules of `datasets`, from the file names alone."""
 
+import json
 import posixpath
 import re
 from collections import defaultdict
@@ -9,7 +10,7 @@ import yaml
 from fsspec.utils import glob_translate
 
 from rl_prep.errors import OptionError
-from rl_prep.progress import note
+from rl_prep.progress import note, warn
 from rl_prep.sources.files import Files, reading
 from rl_prep.sources.options import FetchOptions
 from rl_prep.text import count, listing
@@ -27,8 +28,9 @@ def _card_configs(files: Files) -> dict[str, dict[str, Any]]:
         return {}
     path = files.path("README.md")
     with reading("README.md"):
-        header = re.match(r"\s*---\s*\n(.*?)\n---", path.read_text("utf-8-sig", "replace"), re.DOTALL)
-        card = yaml.safe_load(header[1]) if header else None
+        data = path.read_bytes()
+        header = re.match(r"\s*---\s*\n(.*?)\n---", data.decode(json.detect_encoding(data), "replace"), re.DOTALL)
+        card = yaml.safe_load(header[1]) if header and "configs" in header[1] else None
         configs = card.get("configs") if isinstance(card, dict) else None
         return {str(config["config_name"]): config for config in configs or ()}
 
@@ -109,7 +111,10 @@ def select_split(files: Files, names: list[str], options: FetchOptions) -> list[
             f"{listing(having)}."
         )
     if others := sorted(set(names) - set(splits[split])):
-        note(f"Split {split!r}: leaving out {count(len(others), 'other file')} ({listing(others, 3)}).")
+        unplaced = not configs and any(_split_of(name) is None for name in others)
+        (warn if unplaced and split == "train" else note)(
+            f"Split {split!r}: leaving out {count(len(others), 'other file')} ({listing(others, 3)})."
+        )
     return splits[split]
 
 

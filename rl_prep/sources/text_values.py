@@ -70,6 +70,8 @@ def _decimal_mark(file: TextFile, name: str, columns: dict[str, Seen], given: st
             f"{file.name}, line {seen[other][0]}: {name!r} is {seen[other][1]!r}, but the decimal mark is a {sure[0]} "
             f"{'by --decimal' if given else 'elsewhere in the column'}. Write all its numbers one way."
         )
+    if not sure and "comma?" not in seen and file.delimiter in ("", ","):
+        return "point"  # in JSON, or between commas, nobody writes 1.234 for a thousand and more
     marks = sure or [mark for mark in ("point", "comma") if any(mark in kinds for kinds in columns.values())]
     if len(marks) == 1:
         return marks[0]

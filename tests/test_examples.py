@@ -1,0 +1,55 @@
+"""The examples that are quick enough. `make examples` runs all of them in full."""
+
+import re
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+from episodes import ROOT, everything
+
+from rl_prep import Goals, Transitions, build, fetch
+
+
+def python(*arguments):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, check=True, timeout=300
+    ).stdout
+
+
+@pytest.fixture(scope="module")
+def cartpole(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cartpole")
+    python(ROOT / "examples/record_gymnasium.py", folder / "episodes", "--episodes", 30)
+    return fetch(folder / "episodes", folder / "store")
+
+
+def test_recorded_actions_line_up_with_their_effects(cartpole):
+    batch = everything(cartpole, Transitions())
+    pushed_right = batch["next_observations"][:, 1] > batch["observations"][:, 1]
+    assert torch.equal(pushed_right, batch["actions"] == 1) and batch["terminals"].sum() == 30
+
+
+def test_training_that_is_stopped_and_resumed_ends_the_same(cartpole, tmp_path):
+    dataset = build(cartpole, tmp_path / "goals", Goals())
+
+    def train(checkpoint, stop):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        launch = [
+            "-m",
+            "torch.distributed.run",
+            "--nproc-per-node",
+            2,
+            "--master-addr",
+            "127.0.0.1",
+            "--master-port",
+            port,
+        ]
+        return python(*launch, ROOT / "examples/goals.py", dataset, tmp_path / checkpoint, "--stop-at", stop)
+
+    train("unbroken", 12), train("resumed", 5)
+    assert re.search("resumed at step 5", train("resumed", 12))
+    unbroken, resumed = (torch.load(tmp_path / name, weights_only=True) for name in ("unbroken", "resumed"))
+    torch.testing.assert_close(unbroken["model"], resumed["model"], rtol=0, atol=0)
