@@ -92,7 +92,7 @@ def test_a_file_that_the_caller_has_open_can_be_fetched(tmp_path):
         assert len(EpisodeDataset(fetch(source, tmp_path / "store"), Transitions())) == len(file["actions"])
 
 
-def test_antmaze_terminals_do_not_cut_episodes(tmp_path):
+def test_antmaze_terminals_do_not_cut_episodes(tmp_path, caplog):
     arrays = {"observations": np.arange(8.0)[:, None], "actions": np.zeros((8, 2)), "rewards": np.zeros(8)}
     arrays |= {
         "terminals": np.array([0, 1, 1, 0, 0, 0, 1, 1], bool),
@@ -102,6 +102,17 @@ def test_antmaze_terminals_do_not_cut_episodes(tmp_path):
     batch = everything(store, Transitions())
     assert batch["episode"].tolist() == [0, 0, 0, 1, 1, 1, 1]
     assert batch["terminals"].tolist() == [False] * 6 + [True]
+    assert "come in runs" in caplog.text
+
+
+@pytest.mark.parametrize("timeouts", [[], [9]])
+def test_an_episode_of_one_step_is_no_run_of_terminals(tmp_path, timeouts, caplog):
+    arrays = {"observations": np.arange(12.0)[:, None], "actions": np.zeros((12, 2)), "rewards": np.zeros(12)}
+    arrays |= {"terminals": np.isin(range(12), [2, 3, 6, 11]), "timeouts": np.isin(range(12), timeouts)}
+    store = fetch(writers.save_hdf5(tmp_path / "short.hdf5", arrays), tmp_path / "store")
+    starts = everything(store, Windows(context=0))["step"] == 0
+    assert starts.nonzero().flatten().tolist() == [0, 3, 4, 7, *(row + 1 for row in timeouts)]
+    assert "come in runs" not in caplog.text
 
 
 def test_jat_keeps_four_stacked_frames_and_other_rgba_becomes_rgb(tmp_path):

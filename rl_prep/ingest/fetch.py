@@ -57,11 +57,7 @@ def _say_choices(layout: Layout, options: FetchOptions) -> None:
     note(f"Format: {layout.format}. Columns: {', '.join(chosen)}.")
     meaning = "led to its observation" if layout.alignment == "into" else "followed its observation"
     other = "from" if layout.alignment == "into" else "into"
-    doubt = (
-        f" A table cannot tell; if that is wrong, say --alignment {other}."
-        if "a step a row" in layout.format and not options.alignment
-        else ""
-    )
+    doubt = f" The source cannot tell; if that is wrong, say --alignment {other}." if layout.guessed else ""
     note(f"Alignment: {layout.alignment}, so a row's action {meaning}.{doubt}")
     if layout.lone_flag:
         other = "truncated" if layout.done == "terminal" else "terminal"
@@ -113,7 +109,7 @@ def _read_steps(job: Job, engine: Engine, source: Source, options: FetchOptions)
 
 
 def _expected_size(source: Source, pieces: Pieces, rows: Rows) -> int:
-    """An estimate from each camera's first frame, and from the share of the rows that is kept."""
+    """An estimate from the number of kept rows, and each camera's first frame."""
     total, reader, sizes = len(rows.ranges), source.reader, source.files.sizes
     size = sum(sizes.get(name, 0) for name in source.videos)
     size += total * sum(4 * prod(shape) for shape in reader.layout.shapes.values())

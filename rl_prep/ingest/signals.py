@@ -40,10 +40,9 @@ def _plain(values: Array, shape: tuple[int, ...]) -> Array | None:
     values = np.asarray(values)
     if values.dtype.kind in "biuf":
         return values.astype(values.dtype.newbyteorder("="), copy=False)
-    texts = [
-        value.decode(errors="replace") if values.dtype.kind == "S" else value or "" if value is None else value
-        for value in values.tolist()
-    ]
+    if values.dtype.kind == "S":
+        values = np.char.decode(values, "utf-8", "replace")
+    texts = ["" if value is None else value for value in values.tolist()]
     return np.array(texts, str) if all(isinstance(text, str) and len(text) <= _LONGEST_TEXT for text in texts) else None
 
 
@@ -135,26 +134,9 @@ class Interpreter:
         actions[absent] = 0
         return actions[:, 0] if actions.dtype.kind != "f" and actions.shape[1:] == (1,) else actions, absent
 
-    def _dreamer_fillers(self, first: Array, signals: list[Array]) -> Array:
-        for values in signals:
-            first = first & ~np.nan_to_num(values).reshape(len(first), -1).any(1)
-        return first
-
-    def read(self, block: Block) -> Signals:
+    def _fillers(self, block: Block, columns: dict[str, Array], first: Array) -> Array:
+        """The rows whose action and reward are no data. Both columns become numbers, with zeros for a null filler."""
         layout, rows = self._layout, block.rows
-        columns = {
-            name: plain
-            for name, values in block.columns.items()
-            if (plain := _plain(values, layout.shapes[name])) is not None
-        }
-        keys = {
-            f"id{place}": self._key(columns, name, "episode")
-            for place, name in enumerate(layout.roles.get("episode", ()))
-        }
-        keys |= {role: self._key(columns, name, role) for role in ("step", "lane") if (name := layout.role(role))}
-        if block.episode is not None:
-            keys["id0"] = np.full(rows, block.episode)
-        starts = self._flag(columns, "first", rows) | (False if block.starts is None else block.starts)
         fillers = np.zeros(rows, bool) if block.fillers is None else block.fillers.copy()
         action, reward = action_name(layout), layout.role("reward")
         if action:
@@ -162,40 +144,61 @@ class Interpreter:
             fillers |= absent
         if reward:
             columns[reward] = self._numbers(columns, reward, "reward").reshape(rows)
-        terminal, truncated, done = (self._flag(columns, role, rows) for role in FLAGS)
         if layout.dreamer:
-            first = starts | (keys["step"] == 0 if "step" in keys else False)
-            fillers |= self._dreamer_fillers(first, [columns[name] for name in (action, reward) if name])
+            for name in filter(None, (action, reward)):
+                first = first & ~np.nan_to_num(columns[name]).reshape(rows, -1).any(1)
+            fillers |= first
         elif layout.role("first") and names.plain(layout.role("done") or "") == "islast":
-            fillers |= done  # RLDS: the last row holds only the last state
+            fillers |= self._flag(columns, "done", rows)  # RLDS: the last row holds only the last state
         if reward:
-            columns[reward] = np.where(fillers & np.isnan(columns[reward]), 0, columns[reward]).astype(
-                columns[reward].dtype
-            )
+            rewards = columns[reward]
+            columns[reward] = np.where(fillers & np.isnan(rewards), 0, rewards).astype(rewards.dtype)
         if action:
             columns[action][fillers] = 0
-        if action and layout.one_hot:
-            if not (fillers.all() or is_one_hot(columns[action][~fillers])):
-                raise DataError(
-                    f"{self._unit}: the actions are not one-hot as in the first file. Keep them as they are with "
-                    f"--column action={action}."
-                )
-            columns[action] = columns[action].argmax(1)
+        return fillers
+
+    def _from_one_hot(self, actions: Array, fillers: Array) -> Array:
+        if not (fillers.all() or is_one_hot(actions[~fillers])):
+            raise DataError(
+                f"{self._unit}: the actions are not one-hot as in the first file. Keep them as they are with "
+                f"--column action={action_name(self._layout)}."
+            )
+        numbers: Array = actions.argmax(1)
+        return numbers
+
+    def _ends(self, columns: dict[str, Array], fillers: Array) -> dict[str, Array]:
+        layout, rows = self._layout, len(fillers)
+        terminal, truncated, done = (self._flag(columns, role, rows) for role in FLAGS)
         ended = terminal | truncated | done
         if discount := layout.role("discount"):
-            terminal = (self._numbers(columns, discount, "terminal").reshape(rows) == 0) & ~(
-                fillers & (layout.alignment == "into")
-            )
+            terminal = self._numbers(columns, discount, "terminal").reshape(rows) == 0
+            terminal &= ~(fillers & (layout.alignment == "into"))
         elif layout.lone_flag:
             terminal = ended & (layout.done == "terminal")
         elif not layout.role("terminal"):
             terminal = done & ~truncated
+        return {"ended": ended, "terminal": terminal}
+
+    def read(self, block: Block) -> Signals:
+        layout, rows, ids = self._layout, block.rows, self._layout.roles.get("episode", ())
+        columns = {
+            name: plain
+            for name, values in block.columns.items()
+            if (plain := _plain(values, layout.shapes[name])) is not None
+        }
+        keys = {f"id{place}": self._key(columns, name, "episode") for place, name in enumerate(ids)}
+        keys |= {role: self._key(columns, name, role) for role in ("step", "lane") if (name := layout.role(role))}
+        if block.episode is not None:
+            keys["id0"] = np.full(rows, block.episode)
+        starts = self._flag(columns, "first", rows) | (False if block.starts is None else block.starts)
+        fillers = self._fillers(block, columns, starts | (keys["step"] == 0 if "step" in keys else False))
+        if layout.one_hot and (action := action_name(layout)):
+            columns[action] = self._from_one_hot(columns[action], fillers)
+        marks = {"starts": starts, **self._ends(columns, fillers), "filler": fillers}
         self._row += rows
-        ids = layout.roles.get("episode", ())
         columns = {
             name: found
             for name, values in columns.items()
             if (found := values if name in ids else _text_or_numbers(values)) is not None
         }
-        marks = {"starts": starts, "ended": ended, "terminal": terminal, "filler": fillers}
         return Signals(rows, columns, keys, marks, set(block.padded))

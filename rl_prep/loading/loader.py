@@ -189,13 +189,10 @@ def _check_ready_made(folder: Folder, asked: dict[str, Any]) -> None:
     for name, value in asked.items():
         if value is None:
             continue
-        value = (
-            list(parse_resize(value))
-            if name == "resize"
-            else str(value).removeprefix("torch.")
-            if name == "dtype"
-            else value
-        )
+        if name == "resize":
+            value = list(parse_resize(value))
+        elif name == "dtype":
+            value = str(value).removeprefix("torch.")
         if name not in made or made[name] != value:
             fixed = f" (they were made with {name}={made[name]})" if name in made else ""
             raise OptionError(

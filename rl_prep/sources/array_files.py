@@ -14,7 +14,7 @@ from rl_prep.progress import warn
 from rl_prep.sources.arrays import ArrayReader, Arrays, block_rows, sample_arrays
 from rl_prep.sources.files import Files, reading
 from rl_prep.sources.kinds import kind_of_content, kind_of_name
-from rl_prep.sources.layout import FLAGS, Layout, choose_layout, has_crafter_columns, usual_roles
+from rl_prep.sources.layout import FLAGS, Layout, Roles, choose_layout, has_crafter_columns, usual_roles
 from rl_prep.sources.npz import open_npz
 from rl_prep.sources.options import FetchOptions
 from rl_prep.sources.reader import Source, Unit
@@ -50,12 +50,18 @@ def _jumps(arrays: Arrays, own: str, following: str, rows: int) -> Array:
     return jumps
 
 
-def _flagged_ends(arrays: Arrays, roles: dict[str, str | None], rows: int) -> Array:
-    terminals = _flag(arrays, roles.get("terminal"), rows) | _flag(arrays, roles.get("done"), rows)
-    timeouts, runs_on = _flag(arrays, roles.get("truncated"), rows), terminals & np.append(terminals[1:], False)
-    # AntMaze sets `terminals` on every step near the goal, and only its time-outs end an episode.
-    ends: Array = timeouts if runs_on.any() and timeouts.any() else timeouts | (terminals & ~runs_on)
-    return ends
+def _flagged_ends(arrays: Arrays, roles: Roles, rows: int) -> tuple[Array, bool]:
+    """The rows that end an episode, and whether the terminals come in runs.
+
+    AntMaze sets `terminals` on every step near the goal, and only its time-outs end an episode. An episode of one
+    step also puts two terminals side by side, so it takes a third of them to make runs.
+    """
+    terminal, timeouts, done = (_flag(arrays, next(iter(roles.get(role, ())), None), rows) for role in FLAGS)
+    terminals = terminal | (done & ~timeouts)
+    runs_on = terminals & ~timeouts & np.append(terminals[1:], False)
+    if not runs_on.any() or 3 * runs_on.sum() < terminals.sum():
+        return timeouts | terminals, False
+    return timeouts if timeouts.any() else terminals & ~runs_on, True
 
 
 @dataclass(frozen=True)
@@ -69,7 +75,7 @@ class ArrayFiles(ArrayReader):
     def marks(self, arrays: Arrays, rows: int) -> tuple[Array, Array]:
         starts, fillers = super().marks(arrays, rows)
         if self.flat:
-            ends = _flagged_ends(arrays, {role: self.layout.role(role) for role in FLAGS}, rows)
+            ends, _ = _flagged_ends(arrays, self.layout.roles, rows)
             starts[1:] |= ends[:-1]
             if (state := names.main_state(self.layout.twins)) and state in arrays:
                 starts[1:] |= _jumps(arrays, state, self.layout.twins[state], rows)
@@ -85,7 +91,7 @@ def _twins_are_real(arrays: Arrays) -> bool:
     if not state or not following:
         return True
     rows = min(len(arrays[state]), 16 * block_rows([arrays[state]], len(arrays[state])))
-    ends = _flagged_ends(arrays, {role: found[0] for role, found in usual_roles(arrays).items()}, rows)[:-1]
+    ends = _flagged_ends(arrays, usual_roles(arrays), rows)[0][:-1]
     if ends.any() and not _jumps(arrays, state, following, rows)[ends].any():
         warn(
             f"At each episode's end, {following!r} only repeats the next episode's start, so the last states "
@@ -123,6 +129,11 @@ def _layout(arrays: Arrays, name: str, hdf5: bool, options: FetchOptions) -> tup
         done="truncated" if ogbench else "terminal",
         use_twins=not has_last and (not flat or _twins_are_real(arrays)),
     )
+    if flat and _flagged_ends(arrays, layout.roles, min(map(len, (arrays[key] for key in sample))))[1]:
+        warn(
+            "The terminal flags come in runs, as in AntMaze, so they do not each end an episode. If those are "
+            "episodes of one step, add an array `episode_id`."
+        )
     return layout, flat
 
 

@@ -29,18 +29,21 @@ USUAL = {
 KEYS = ("episode", "step", "lane")
 FLAGS = ("terminal", "truncated", "done")
 
+Roles = Mapping[str, tuple[str, ...]]
+
 
 @dataclass(frozen=True)
 class Layout:
     format: str
     alignment: str
-    roles: Mapping[str, tuple[str, ...]]
+    roles: Roles
     cameras: tuple[str, ...]
     shapes: Mapping[str, tuple[int, ...]]  # every other column that is read, with the shape of a row
     twins: Mapping[str, str]  # an observation's `next_` column, from which an episode's last state is taken
     done: str  # what a lone flag means
     whole_episodes: bool  # whether the reader itself marks where episodes start
     dreamer: bool = False  # whether an episode's first row has filler zeros for the action and the reward
+    guessed: bool = False  # whether neither the format nor the user gave the alignment
     one_hot: bool = False
     stacked: tuple[str, ...] = ()  # cameras whose RGBA images are four grey frames
 
@@ -155,6 +158,7 @@ def choose_layout(
         raise DataError(
             f"Found no frames or observations among: {listing(sample, 30)}. Name the frames with --column frames=NAME."
         )
+    guessed = not (options.alignment or alignment)
     alignment = options.alignment or alignment or ("from" if any(map(names.without_next, sample)) else "into")
     dreamer = alignment == "into" and (dreamer or "first" in roles or has_crafter_columns(others))
     if not dreamer or "terminal" in roles:
@@ -179,6 +183,7 @@ def choose_layout(
         options.done or done,
         whole_episodes,
         dreamer,
+        guessed,
         one_hot=dreamer
         and "action" in roles
         and "action" not in options.roles
