@@ -150,8 +150,6 @@ def check_steps(runs: Runs, ids: Array, units: Sequence[Unit]) -> None:
         fault = "a gap" if runs["step"][run] > expected[run - 1] else "a repeat"
         raise DataError(
             f"{units[runs['unit'][run]].name}: episode {ids[runs['episode'][run]]} has {fault} in its steps, "
-            "where step "
-            f"{runs['step'][run]} follows step {expected[run - 1] - 1}. Repair it, leave it out with --episodes, "
-            "or take "
-            "the rows as they come with --column step=none."
+            f"where step {runs['step'][run]} follows step {expected[run - 1] - 1}. "
+            "Repair it, leave it out with --episodes, or take the rows as they come with --column step=none."
         )

@@ -65,9 +65,8 @@ def _first_frames(name: str, times: Array, clips: Mapping[int, Clip], lengths: M
         if room < lengths[episode]:
             raise DataError(
                 f"The video is too short for episode {episode}: it has {lengths[episode]} rows, but only "
-                f"{max(room, 0)} "
-                f"frames in {name}. Repair the video or its times in meta/episodes, or leave the episode out with "
-                "--episodes."
+                f"{max(room, 0)} frames in {name}. "
+                "Repair the video or its times in meta/episodes, or leave the episode out with --episodes."
             )
     return firsts
 

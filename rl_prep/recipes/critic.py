@@ -87,8 +87,7 @@ class CriticSamples(Samples):
             if repeat > _MANY_REPEATS:
                 self.warnings.append(
                     f"The class {name!r} repeats {count(distinct, 'row')} {repeat:.0f} times each, so a model may "
-                    "learn "
-                    "them by heart. Lower --size, or fetch more episodes."
+                    "learn them by heart. Lower --size, or fetch more episodes."
                 )
         chosen = np.sort(np.concatenate(list(after.values())))
         return timeline.rows[chosen], labels[chosen].astype(np.float32)

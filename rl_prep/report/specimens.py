@@ -98,9 +98,8 @@ def sheet_specimens(path: Path, split: str, count: int, seed: int) -> Specimens:
         if len(pool):
             index = pool[Permutation(len(pool), key(seed, "preview"))[np.arange(min(count, len(pool)))]]
             if isinstance(selection.recipe, Windows):
-                index[:2] = np.minimum([0, selection.recipe.context // 2], len(pool) - 1)[
-                    : len(index)
-                ]  # these show padding
+                padded = np.minimum([0, selection.recipe.context // 2], len(pool) - 1)
+                index[:2] = padded[: len(index)]
             groups[name], frame_keys = _drawn(selection, samples, index, seed)
     return Specimens(selection.recipe.name, frame_keys, groups)
 

@@ -101,8 +101,7 @@ class ArrayReader(Reader):
                     has = f"{len(arrays[name])} entries in {name!r}" if name in arrays else f"no {name!r}"
                     raise DataError(
                         f"{unit.name}: episode {place if episode is None else episode} has {rows} observations "
-                        f"but {has}. "
-                        "Repair it, or leave it out with --episodes."
+                        f"but {has}. Repair it, or leave it out with --episodes."
                     )
             usable = {name: array for name, array in arrays.items() if len(array) in (rows, steps)}
             yield episode, usable, rows, frozenset(name for name, array in usable.items() if len(array) < rows)

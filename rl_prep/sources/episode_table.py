@@ -33,8 +33,8 @@ def holds_episodes(columns: Columns) -> bool:
             raise DataError(
                 f"Each row holds a window of {len(lists[pictured[0]])} frames beside one {roles['step']!r}, as in "
                 "ViZDoom-Deathmatch-PPO. Such windows overlap, so reading them as episodes would repeat frames "
-                "and leak "
-                "across splits. Save a table with a step a row, from the last frame and action of each window."
+                "and leak across splits. "
+                "Save a table with a step a row, from the last frame and action of each window."
             )
         return False
     signals = [roles[role] for role in ("reward", "step", *FLAGS) if role in roles]

@@ -92,8 +92,7 @@ def _check_overlap(meta: Meta, camera: str, episodes: dict[int, Json], chosen: l
             if other != episode and (other in chosen or episode in chosen):
                 raise DataError(
                     f"The metadata puts episode {other} and episode {episode} at the same place in a video of "
-                    f"{camera!r}. "
-                    "Repair meta/episodes, or leave both out with --episodes."
+                    f"{camera!r}. Repair meta/episodes, or leave both out with --episodes."
                 )
 
 
@@ -109,9 +108,9 @@ def _clips(files: Files, meta: Meta, camera: str, episodes: dict[int, Json], cho
         clips[episode] = Clip(name, start, record.get(f"videos/{camera}/to_timestamp"), whole_file=not meta.joined)
     for episode in chosen:
         if episode not in clips or not files.has(clips[episode].file):
+            place = f" at {clips[episode].file}" if episode in clips else ""
             raise DataError(
-                f"Episode {episode} has no video of "
-                f"{camera!r}{f' at {clips[episode].file}' if episode in clips else ''}. "
+                f"Episode {episode} has no video of {camera!r}{place}. "
                 "Restore the file, or leave the episode out with --episodes."
             )
     return {episode: clips[episode] for episode in chosen}
