@@ -1,5 +1,6 @@
 """What the machine can do with no bookkeeping at all."""
 
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -108,6 +109,21 @@ class Limits:
 
         out.mkdir()
         result = rate(20 * 2 * BATCH, lambda: on_threads(save, range(20), threads))
+        remove(out)
+        return result
+
+    def write_synced(self, amount, item_bytes):
+        """Items a second, writing their bytes from a reused buffer to 16 files, and syncing each."""
+        block, out = self.frames[:4], self.work / "out"
+
+        def write(number):
+            with open(out / str(number), "wb", buffering=0) as file:
+                for _ in range(amount * item_bytes // block.nbytes // 16):
+                    file.write(block)
+                os.fsync(file.fileno())
+
+        out.mkdir()
+        result = rate(amount, lambda: on_threads(write, range(16), 2 * CORES))
         remove(out)
         return result
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from benchmarks.harness import CORES, PEERS_PYTHON, ROOT, WINDOW, Side, in_turns, machine, record, remove, size
 
+FRAME_BYTES = 3 * 240 * 320
+
 
 def loading(work, ours, limits, peers, measure):
     peers("prepare_loaders")
@@ -51,7 +53,7 @@ def loading(work, ours, limits, peers, measure):
     yield "Cold cache, compact", cold["compact"], "TorchRL, cold", cold["TorchRL"], None
     yield (
         "Cold cache, compact, MB of frames",
-        cold["compact"] * WINDOW * 0.2304,
+        cold["compact"] * WINDOW * FRAME_BYTES / 1e6,
         "reading its files in order",
         cold["disk, MB"],
         None,
@@ -61,6 +63,7 @@ def loading(work, ours, limits, peers, measure):
 
 
 def sharding(work, ours, limits, peers, measure):
+    disk = [(limits, "write_synced", 5400, FRAME_BYTES)]
     for side, label, target in ((None, "full size", 3.5), (64, "64x64", 2.3)):
         rates = measure(
             {
@@ -68,12 +71,15 @@ def sharding(work, ours, limits, peers, measure):
                 "map to bytes": [(peers, "map", side, batch, True) for batch in (16, 128)],
                 "map to arrays": [(peers, "map", side, 64, False)],
                 "bare decoding": [(limits, "decode_jpeg")],
+                "disk": [] if side else disk,
             }
         )
         own = f"shard --compact, {label}", rates["shard"]
         yield *own, "datasets.map, to bare bytes", rates["map to bytes"], target
         yield *own, "datasets.map, to arrays", rates["map to arrays"], None
         yield *own, "bare JPEG decoding", rates["bare decoding"], None
+        if not side:
+            yield *own, "bare writing and syncing", rates["disk"], None
     ours("prepare_video")
     rates = measure(
         {
@@ -86,10 +92,12 @@ def sharding(work, ours, limits, peers, measure):
         {
             "shard": [(ours, "ready_made", "episode")],
             **{f"crc {crc}": [(limits, "save", crc, threads) for threads in (1, CORES)] for crc in (True, False)},
+            "disk": [(limits, "write_synced", 480, 4 * WINDOW * FRAME_BYTES)],
         }
     )
     yield "shard, ready-made", rates["shard"], "bare torch.save", rates["crc True"], 0.7
     yield "shard, ready-made", rates["shard"], "bare torch.save without its CRC", rates["crc False"], None
+    yield "shard, ready-made", rates["shard"], "bare writing and syncing", rates["disk"], None
 
 
 def goals(work, ours, limits, peers, measure):
