@@ -3,7 +3,7 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Protocol, TypeVar
@@ -14,7 +14,6 @@ from rl_prep.progress import Advance
 T = TypeVar("T")
 Work = tuple[Callable[[], T], int]  # a call that can be pickled, and its share of the progress bar
 
-_WAITING_FOR_DISK = 2  # tasks beyond one a core, so that no core idles while a file is synced
 _current = threading.local()
 
 
@@ -33,6 +32,34 @@ def tick(amount: int = 0) -> None:
         hook(amount)
 
 
+class _Turns:
+    """Lets a task start only while fewer than `most` are computing."""
+
+    def __init__(self, most: int) -> None:
+        self._free, self._changed = most, threading.Condition()
+
+    def take(self, wait: bool) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._free > 0 or not wait)
+            self._free -= 1
+
+    def give(self) -> None:
+        with self._changed:
+            self._free += 1
+            self._changed.notify()
+
+
+@contextmanager
+def waiting_for_disk() -> Iterator[None]:
+    """Let another task start meanwhile. Merely running more tasks would not do: they would all sync at once."""
+    turns: _Turns = getattr(_current, "turns", None) or _Turns(0)
+    turns.give()
+    try:
+        yield
+    finally:
+        turns.take(wait=False)
+
+
 class Threads:
     """Decoders, hashing and file writes release the GIL, so threads use all cores and need no shared memory."""
 
@@ -40,10 +67,7 @@ class Threads:
         self.workers = workers or cores()
 
     def map(self, work: Sequence[Work[T]], advance: Advance) -> list[T]:
-        return list(self.stream(work, advance))
-
-    def stream(self, work: Iterable[Work[T]], advance: Advance) -> Iterator[T]:
-        stop = threading.Event()
+        stop, turns = threading.Event(), _Turns(self.workers)
 
         def run(call: Callable[[], T], left: int) -> T:
             def hook(amount: int) -> None:
@@ -54,20 +78,24 @@ class Threads:
                 left -= amount
                 advance(amount)
 
-            _current.hook = hook
-            result = call()
+            _current.hook, _current.turns = hook, turns
+            try:
+                result = call()
+            finally:
+                turns.give()
             advance(left)
             return result
 
-        pool = ThreadPoolExecutor(self.workers, "rl-prep-task")
+        pool = ThreadPoolExecutor(2 * self.workers, "rl-prep-task")
         pending: deque[Future[T]] = deque()
+        results = []
         try:
             for call, weight in work:
+                turns.take(wait=True)
+                while pending and pending[0].done():
+                    results.append(pending.popleft().result())
                 pending.append(pool.submit(run, call, weight))
-                if len(pending) > 16 * self.workers:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
+            return results + [future.result() for future in pending]
         finally:
             stop.set()
             pool.shutdown(cancel_futures=True)
@@ -76,7 +104,7 @@ class Threads:
 @contextmanager
 def open_engine(options: RunOptions) -> Iterator[Engine]:
     if options.engine == "local":
-        yield Threads(options.workers or cores() + _WAITING_FOR_DISK)
+        yield Threads(options.workers)
         return
     from rl_prep.ray_engine import Ray
 

@@ -89,7 +89,7 @@ class Options:
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(Options):
-    workers: int | None = option(None, "Tasks to run at once. Default: enough for all cores.", int, low=1, saved=False)
+    workers: int | None = option(None, "Tasks to run at once. Default: one a core.", int, low=1, saved=False)
     engine: str = option("local", "Where the tasks run.", choices=("local", "ray"), saved=False)
     ray_address: str | None = option(None, "A Ray cluster to use. Default: a local instance.", saved=False)
     overwrite: bool = option(False, "Replace what rl-prep wrote in the output folder.", saved=False)

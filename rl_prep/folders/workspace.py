@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import xxhash
 
-from rl_prep.engine import tick
+from rl_prep.engine import tick, waiting_for_disk
 from rl_prep.folders.manifest import Json
 from rl_prep.folders.system import forget_written, start_writing
 from rl_prep.steps import Array
@@ -53,7 +53,8 @@ def replacing(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             if sync:
-                os.fsync(file.fileno())
+                with waiting_for_disk():
+                    os.fsync(file.fileno())
         os.replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
