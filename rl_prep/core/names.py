@@ -13,6 +13,7 @@ MAIN_STATE = (
     "states",
     "state",
 )
+_WRAPPING = re.compile(r"^json\.|\.(npy|json|cls|txt|index|id)$")  # as WebDataset names a sample's fields
 
 
 def plain(name: str) -> str:
@@ -31,7 +32,8 @@ def match(name: str, names: Collection[str]) -> str | None:
 
 def first_of(usual: Iterable[str], names: Collection[str]) -> str | None:
     """The first of the usual names that is present in any spelling."""
-    spellings = {plain(name): name for name in reversed(list(names))}
+    spellings = {plain(_WRAPPING.sub("", name)): name for name in reversed(list(names)) if "." in name}
+    spellings |= {plain(name): name for name in reversed(list(names))}
     return next((name if name in names else spellings[plain(name)] for name in usual if plain(name) in spellings), None)
 
 

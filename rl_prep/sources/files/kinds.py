@@ -10,10 +10,12 @@ _SUFFIXES = {
     "arrow": "arrow|feather|ipc",
     "hdf5": "hdf5|h5|hdf",
     "npz": "npz",
+    "tar": r"tar|tar\.gz|tgz",
     "text": r"(csv|tsv|jsonl|ndjson|json)(\.(gz|bz2|zst|lz4))?",
 }
 ARRAY_KINDS = ("hdf5", "npz")
 TABLE_KINDS = ("parquet", "arrow", "text")
+KEY_PREFIX, KEY_NUMBER = "key.prefix", "key.number"  # the two parts of a sample's key in a tar, as columns
 _MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow", b"\x89HDF\r\n\x1a\n": "hdf5"}
 _METADATA = re.compile(
     r"(^|/)(dataset_infos?|dataset_dict|state|config|stats|info|metadata|croissant)\.json$|(^|/)cache-\w+\.arrow$"

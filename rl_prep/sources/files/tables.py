@@ -25,6 +25,10 @@ def _record_batches(
     from rl_prep.sources.files.text_values import text_batches
 
     kind = kind_of_content(path) or kind_of_name(name)
+    if kind == "tar":
+        from rl_prep.sources.files.tars import tar_batches  # it imports datasets
+
+        return tar_batches(path, name, wanted, most)
     if kind == "text":
         return text_batches(path, name, wanted, text, most, remarks)
     return parquet_batches(path, name, wanted, most) if kind == "parquet" else arrow_batches(path, name, most)

@@ -15,10 +15,15 @@ from rl_prep.sources.formats import (
     maniskill,
     minari,
     ogbench,
+    picture_folders,
     plain_arrays,
     plain_groups,
+    rlds,
     robomimic,
     step_tables,
+    video_episodes,
+    webdataset,
+    zarr_buffers,
 )
 from rl_prep.sources.options import FetchOptions
 from rl_prep.sources.places.base import Files
@@ -38,6 +43,8 @@ class Format(Protocol):
 # reports the others as left out. A special case goes above the general one.
 FORMATS: tuple[Format, ...] = (
     lerobot,
+    rlds,
+    zarr_buffers,
     minari,
     robomimic,
     maniskill,
@@ -48,15 +55,18 @@ FORMATS: tuple[Format, ...] = (
     ogbench,
     d4rl,
     plain_arrays,
+    webdataset,
+    video_episodes,
+    picture_folders,
     episode_tables,
     step_tables,
 )
 
 _NOT_READ = {
-    r"\.tfrecord": "is an RLDS (TensorFlow Datasets) set. Fetch its LeRobot conversion, or convert it to Parquet",
+    r"\.tfrecord": "has TFRecord files, but not the features.json that describes an RLDS set. Put that beside them",
     r"\.py$": "has only a loading script, which rl-prep never runs. Try --revision refs/convert/parquet",
     r"\.(pkl|pickle|pt|pth)$": "holds pickles, which rl-prep never loads. If you trust them, save them as .npz",
-    r"\.(tar|tgz|zip|tar\.gz)$": "is packed in an archive. Unpack it, and fetch the folder",
+    r"\.(zip|7z|rar)$": "is packed in an archive. Unpack it, and fetch the folder",
 }
 
 
@@ -66,7 +76,8 @@ def _unrecognised(files: Files) -> DataError:
             return DataError(f"{files.label} {problem}.")
     return DataError(
         f"{files.label} has no episodes in a format that rl-prep recognises (its files: {listing(files.sizes, 5)}). "
-        "It reads Parquet, Arrow, CSV, JSON Lines, .npz, HDF5, LeRobot and Minari. Images need a metadata.csv."
+        "It reads Parquet, Arrow, CSV, JSON Lines, .npz, HDF5, zarr, RLDS, WebDataset, LeRobot, Minari, videos and "
+        "numbered pictures."
     )
 
 

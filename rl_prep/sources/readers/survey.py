@@ -16,6 +16,8 @@ from rl_prep.sources.readers.array_files import ArraySample, sample_file
 from rl_prep.sources.readers.episode_groups import episode_groups
 from rl_prep.sources.readers.table_samples import TableSample, sample_tables
 
+_MUCH_LARGER = 4  # than all else, for tars to be the data
+
 
 def _kinds(files: Files) -> dict[str, str]:
     """The kind of each data file. On this machine, a file with an unusual name is known by its content."""
@@ -65,8 +67,10 @@ class Survey:
         sizes: Counter[str] = Counter()
         for name, kind in kinds.items():
             sizes[kind] += self.files.sizes[name]
-        # Text beside other data is nearly always a log or a summary.
-        kind = max(sizes, key=lambda kind: (kind != "text", sizes[kind]))
+        # Text beside other data is nearly always a log or a summary, and a tar is a backup.
+        if sizes["tar"] > _MUCH_LARGER * (sizes.total() - sizes["tar"]):
+            sizes = Counter(tar=1)
+        kind = max(+sizes, key=lambda kind: (kind != "tar", kind != "text", sizes[kind]))
         if others := [name for name in kinds if kinds[name] != kind]:
             is_text = all(kinds[name] == "text" for name in others)
             leave_out("file", others, f"the {kind} files are read instead, and --ignore can change that", not is_text)

@@ -7,6 +7,7 @@ import oracle
 import pytest
 import writers
 from episodes import EXAMPLES, encode, everything, make_episodes, read_off
+from writers_webdataset import write_webdataset
 
 from rl_prep import Critic, EpisodeDataset, Goals, RlPrepError, Transitions, Windows, fetch
 
@@ -15,6 +16,7 @@ FORMATS = {
     "table with null first actions": (writers.write_null_first_table, None),
     "table with next columns": (writers.write_next_table, None),
     "episode a row": (writers.write_episode_table, "last"),
+    "webdataset": (write_webdataset, "first"),
     "npz": (writers.write_npz, None),
     "crafter": (writers.write_crafter, None),
     "dreamer": (writers.write_dreamer, None),

@@ -1,0 +1,2 @@
+def recognises(survey):
+    return False
