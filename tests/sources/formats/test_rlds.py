@@ -1,0 +1,241 @@
+"""RLDS: what the features and the flags mean."""
+
+import json
+import struct
+import tracemalloc
+import zlib
+
+import numpy as np
+import oracle
+import pytest
+from episodes import encode, everything, frame, make_episodes, read_off
+from writers_rlds import encoded, field, image, rlds_episode, save_rlds, sequence, tensor
+
+from rl_prep import EpisodeDataset, RlPrepError, Transitions, Windows, fetch
+from rl_prep.disk.folder import Folder
+from rl_prep.sets.store import open_store
+
+IMAGE = "steps/observation/image"
+
+
+def episodes_with(extra, lengths=(2, 2)):
+    return [rlds_episode(episode) | extra for episode in make_episodes(lengths)]
+
+
+def fetched(tmp_path, episodes, features=None, **options):
+    return fetch(save_rlds(tmp_path / "source", {"train": episodes}, features), tmp_path / "store", **options)
+
+
+def stored(store):
+    return open_store(Folder(store)).set
+
+
+def column(store, name):
+    found = stored(store)
+    return found.columns[name].take(np.arange(found.episodes.stops[-1]))
+
+
+def texts(store, name):
+    return [EpisodeDataset(store).texts[name][code] for code in column(store, name)]
+
+
+def test_pictures_keep_their_bytes_and_the_instruction_is_the_task(tmp_path):
+    jpegs = [encode(frame(0, step), "JPEG") for step in range(3)]
+    store = fetched(tmp_path, episodes_with({IMAGE: jpegs}))
+    assert next(store.rglob("*.images")).read_bytes().startswith(b"".join(jpegs * 2))
+    assert texts(store, "task_index") == ["stack the cups"] * 3 + ["öffne die Tür"] * 3
+
+
+@pytest.mark.parametrize("key", ["steps/observation/natural_language_instruction", "episode_metadata/instruction"])
+def test_the_instruction_is_found_in_other_places(key, tmp_path):
+    episodes = episodes_with({key: ["push"] * (3 if key.startswith("steps") else 1)})
+    store = fetched(tmp_path, episodes, {key: tensor("string"), "steps/language_instruction": None})
+    assert texts(store, "task_index") == ["push"] * 6
+
+
+def test_metadata_are_columns_for_where_and_ids_are_places(tmp_path):
+    episodes = episodes_with({"episode_metadata/file_path": ["/logs/first.png"]}, [1, 1, 1, 1])
+    store = fetched(tmp_path, [each | {"reward": np.float32([9]).reshape(())} for each in episodes])
+    assert everything(store, Transitions(), where="first(episode_id) == 1")["episode"].tolist() == [2, 3]
+    assert texts(store, "episode_metadata.file_path") == ["/logs/first.png"] * 8
+    assert column(store, "episode_metadata.reward").tolist() == [9] * 8
+
+
+@pytest.mark.parametrize(
+    ("options", "actions"),
+    [({}, [[1, 1, 2], [0, 3, 4]]), ({"column": "action=world_vector,gripper"}, [[1, 2, 1], [3, 4, 0]])],
+)
+def test_dict_actions_are_joined_by_name_or_as_asked(options, actions, tmp_path, said):
+    (episode,) = episodes_with({"steps/action/world_vector": np.float32([[1, 2], [3, 4], [5, 6]])}, [2])
+    episode["steps/action/gripper"] = np.array([True, False, True])
+    del episode["steps/action"]
+    store = fetched(tmp_path, [episode], **options)
+    assert everything(store, Transitions())["actions"].tolist() == actions
+    assert column(store, "action.world_vector")[:2].tolist() == [[1, 2], [3, 4]]
+    assert ("action.gripper (1), action.world_vector (2)" in said()) == (not options)
+
+
+@pytest.mark.parametrize(
+    ("flags", "rewards", "has_last_action"),
+    [
+        pytest.param([0, 0, 0], [0, 0, 0], True, id="Bridge sets no flag"),
+        pytest.param([0, 1, 1], [0, 1, 0], False, id="UR5 flags two rows"),
+        pytest.param([0, 0, 1], [0, 0, 1], True, id="the last row is rewarded"),
+        pytest.param([1, 0, 0], [1, 0, 2], True, id="a flag inside"),
+    ],
+)
+def test_the_record_ends_the_episode_and_no_reward_is_lost(flags, rewards, has_last_action, tmp_path):
+    steps = dict.fromkeys(["steps/is_last", "steps/is_terminal"], np.array(flags, bool))
+    steps |= {
+        "steps/reward": np.float32(rewards),
+        "steps/action": np.array([1, 2, 3]),
+        "steps/is_first": np.ones(3, bool),
+    }
+    store = fetched(tmp_path, episodes_with(steps))
+    batch = everything(store, Windows(context=0, actions="from"))
+    assert batch["episode"].tolist() == [0, 0, 0, 1, 1, 1]
+    assert batch["actions"].ravel().tolist() == [1, 2, 3 * has_last_action] * 2
+    assert batch["rewards"].ravel().tolist() == rewards * 2
+    assert stored(store).episodes.terminal.tolist() == [bool(flags[-1])] * 2
+
+
+@pytest.mark.parametrize("encoding", ["none", "bytes", "zlib"])
+def test_tensors_of_every_type_keep_their_values(encoding, tmp_path):
+    numbers = np.arange(12).reshape(3, 2, 2)
+    arrays = {"bool": numbers % 3 == 0, "uint8": numbers * 23, "int16": -300 * numbers, "int64": numbers - 2**62}
+    arrays |= {"float16": numbers / 8, "float64": numbers / (4 if encoding == "none" else 7)}
+    arrays = {name: values.astype(name) for name, values in arrays.items()}
+    arrays["uint64"] = numbers.astype(np.uint64) + np.uint64(2**63)
+    lists = {f"steps/{name}": rows if encoding == "none" else encoded(rows, encoding) for name, rows in arrays.items()}
+    features = {f"steps/{name}": tensor(name, 2, 2, encoding=encoding) for name in arrays}
+    features["steps/int16"] = tensor("int16", -1, 2, encoding=encoding)
+    store = fetched(tmp_path, episodes_with(lists), features)
+    for name, values in arrays.items():
+        assert column(store, name).tolist() == values.tolist() * 2, name
+
+
+@pytest.mark.parametrize("encoding", ["none", "zlib", "strings"])
+def test_frames_may_be_tensors(encoding, tmp_path, monkeypatch):
+    monkeypatch.setattr("rl_prep.sources.files.tf_example._PIECE_BYTES", 1001)
+    episodes = make_episodes([1, 7])
+    spell = {
+        "none": np.asarray,
+        "zlib": lambda rows: encoded(rows, "zlib"),
+        "strings": lambda rows: [*map(encode, rows)],
+    }
+    declared = tensor("string") if encoding == "strings" else tensor("uint8", 16, 32, 3, encoding=encoding)
+    records = [rlds_episode(episode) | {IMAGE: spell[encoding](episode.frames)} for episode in episodes]
+    batch = everything(fetched(tmp_path, records, {IMAGE: declared}), Windows(context=0))
+    assert np.array_equal(batch["pixel_values"][:, 0].permute(0, 2, 3, 1), np.concatenate([e.frames for e in episodes]))
+
+
+def test_labels_nested_sequences_optional_values_and_unpacked_numbers(tmp_path, said):
+    lists = {
+        "steps/skill": np.array([2, 0, 1]),
+        "steps/joints/ragged_flat_values": np.arange(6, dtype=np.float32),
+        "steps/joints/ragged_row_lengths_0": np.array([2, 2, 2]),
+        "steps/contacts/ragged_flat_values": np.arange(6),
+        "steps/contacts/ragged_row_lengths_0": np.array([1, 0, 5]),
+        "steps/speed": field(2, b"".join(struct.pack("<Bf", 13, value) for value in (0.5, 1, 2))),
+        "steps/sound": np.arange(5),
+        "steps/stray": np.arange(3),
+        "episode_metadata/goal": [encode(frame(0, 0))],
+        "episode_metadata/start": np.float32([1, 2]),
+    }
+    features = dict.fromkeys(key for key in lists if "ragged" in key or "stray" in key) | {
+        "steps/skill": {"classLabel": {"numClasses": "3"}},
+        "steps/joints": sequence(tensor("float32"), 2),
+        "steps/contacts": sequence(tensor("int32")),
+        "steps/speed": tensor("float32"),
+        "steps/sound": {"audio": {}},
+        "episode_metadata/start": sequence(tensor("float32")),
+        "episode_metadata/score": {"tensor": {"dtype": "int32", "optional": True}},
+    }
+    episodes = episodes_with(lists)
+    episodes[1]["episode_metadata/score"] = np.array(7)
+    store = fetched(tmp_path, episodes, features)
+    assert column(store, "skill").tolist() == [2, 0, 1] * 2
+    assert column(store, "joints").tolist() == [[0, 1], [2, 3], [4, 5]] * 2
+    assert column(store, "speed").tolist() == [0.5, 1, 2] * 2
+    assert column(store, "episode_metadata.start").tolist() == [[1, 2]] * 6
+    np.testing.assert_array_equal(column(store, "episode_metadata.score"), [np.nan] * 3 + [7] * 3)
+    for left in ("contacts: not frames", "sound: a feature", "steps/stray: not in", "episode_metadata.goal: not one"):
+        assert f"Leaving out {left}" in said()
+
+
+def test_the_features_of_early_versions_are_read(tmp_path):
+    def node(kind, content):
+        return {"type": f"tensorflow_datasets.core.features.{kind}", "content": content}
+
+    episodes = make_episodes([2, 3])
+    source = save_rlds(tmp_path / "source", {"train": [rlds_episode(episode) for episode in episodes]})
+    kinds = {"action": "int64", "reward": "float32", "is_last": "bool", "is_terminal": "bool"}
+    steps = {name: node("Tensor", {"shape": [], "dtype": dtype}) for name, dtype in kinds.items()}
+    steps["observation"] = node("FeaturesDict", {"image": node("Image", {"shape": [None, None, 3], "dtype": "uint8"})})
+    content = json.dumps({"feature": node("FeaturesDict", steps), "length": None})
+    dataset = {"pythonClassName": "dataset_feature.Dataset", "jsonFeature": {"json": content}}
+    (source / "features.json").write_text(json.dumps(node("FeaturesDict", {"features": {"steps": dataset}})))
+    oracle.check(everything(fetch(source, tmp_path / "store"), Transitions()), oracle.transitions(episodes, None))
+
+
+def test_depth_and_empty_pictures_are_no_cameras(tmp_path, said):
+    depth = encode(np.ones((4, 4), np.float32).view(np.uint8).reshape(4, 4, 4))
+    lists = {"steps/observation/depth": [depth] * 3, "steps/observation/wrist": [b""] * 3}
+    store = fetched(tmp_path, episodes_with(lists), {"steps/observation/depth": image("float32", 1)})
+    assert list(stored(store).cameras) == ["observation.image"]
+    assert "observation.depth: more than 8 bits" in said()
+    assert "observation.wrist: empty" in said()
+
+
+@pytest.mark.parametrize(("episode", "step"), [(0, 0), (1, 0), (1, 2)])
+def test_a_picture_that_is_empty_only_somewhere_is_named(episode, step, tmp_path):
+    episodes = [each | {"steps/observation/wrist": list(each[IMAGE])} for each in episodes_with({})]
+    episodes[episode]["steps/observation/wrist"][step] = b""
+    with pytest.raises(RlPrepError, match=rf"episode {episode}\b.*step {step}"):
+        fetched(tmp_path, episodes)
+    assert len(EpisodeDataset(fetched(tmp_path, episodes, camera=["image"], overwrite=True))) == 6
+
+
+def test_an_episode_without_steps_is_left_out(tmp_path, said):
+    episodes = episodes_with({}, [1, 1])
+    episodes.append({key: values[:0] if key.startswith("steps") else values for key, values in episodes[0].items()})
+    store = fetched(tmp_path, episodes[:1] + episodes[::-1])
+    assert read_off(everything(store, Windows(context=0))["pixel_values"][::2, 0]) == [[0, 0], [1, 0], [0, 0]]
+    assert "record 2 (episode 1) has no steps" in said()
+
+
+@pytest.mark.parametrize(
+    ("lists", "message"),
+    [
+        ({"steps/observation/state": np.zeros((6, 2), np.float32)}, "state has 12 values, where 3 steps need 6"),
+        ({IMAGE: [encode(frame(0, 0))] * 2}, "image has 2 values, where 3 steps need 3"),
+        ({"steps/reward": np.arange(3)}, "reward holds integers, not floats"),
+        ({"steps/force": [zlib.compress(bytes(1 << 20))] * 3}, "force has a value that is not of 4 bytes"),
+    ],
+)
+def test_a_list_that_does_not_fit_its_feature_is_named(lists, message, tmp_path):
+    first, second = episodes_with({"steps/force": encoded(np.zeros(3, np.float32), "zlib")})
+    with pytest.raises(RlPrepError, match=rf"record 2 \(episode 1\): .*{message}"):
+        fetched(tmp_path, [first, second | lists], {"steps/force": tensor("float32", encoding="zlib")})
+
+
+def test_a_huge_shape_is_refused(tmp_path):
+    episodes = episodes_with({"steps/map": encoded(np.zeros(3), "zlib")})
+    with pytest.raises(RlPrepError, match="256 MiB a row"):
+        fetched(tmp_path, episodes, {"steps/map": tensor("uint8", 10**5, 10**5, encoding="zlib")})
+
+
+def test_a_long_episode_is_not_held_decoded(tmp_path, monkeypatch):
+    monkeypatch.setattr("rl_prep.sources.readers.arrays._BLOCK_BYTES", 1 << 18)
+    episode = {IMAGE: [zlib.compress(bytes(128 * 128 * 3))] * 400, "steps/reward": np.zeros(400, np.float32)}
+    features = {IMAGE: tensor("uint8", 128, 128, 3, encoding="zlib")}
+    fetched(tmp_path / "imports", episodes_with({}))
+    monkeypatch.setattr("rl_prep.ingest.alignment._evidence", lambda *_: None)
+    tracemalloc.start()
+    try:
+        store = fetched(tmp_path, [episode], features)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert len(EpisodeDataset(store)) == 400
+    assert peak < 400 * 128 * 128 * 3 / 2
