@@ -131,6 +131,8 @@ def _explain(layout: Layout, parts: list[str], instruction: str | None) -> None:
         note(f"The action joins its parts in the order of their names: {order}. --column action=A,B says otherwise.")
     if instruction:
         note(f"The task ({_TASK}) is the text of {instruction}.")
+    if "is_last" in layout.shapes and layout.role("done") and layout.alignment == "from":
+        note("An episode's last row is only its last state where it has is_last and no reward.")
     cameras = {f"has_{name.rpartition('.')[2]}" for name in layout.cameras}
     if flags := [flag for name in layout.shapes if (flag := name.removeprefix(_METADATA)) in cameras]:
         note(

@@ -7,7 +7,7 @@ from itertools import groupby, islice
 
 import numpy as np
 
-from rl_prep.core.arrays import Json
+from rl_prep.core.arrays import Array, Json
 from rl_prep.core.errors import DataError, OptionError
 from rl_prep.core.messages import count, listing, natural
 from rl_prep.core.progress import note
@@ -142,6 +142,16 @@ def _lengths(files: Files, shards: Shards, options: FetchOptions) -> dict[str, i
     return lengths
 
 
+def _absent(files: Files, lost: list[str], present: Array) -> DataError:
+    runs = np.split(present, np.flatnonzero(np.diff(present) > 1) + 1)
+    spans = ",".join(f"{run[0]}-{run[-1]}" for run in runs[:20] if len(run))
+    other = f"fetch the episodes that are there with --episodes {spans}" if spans else "choose another --split"
+    return DataError(
+        f"{files.label} lacks {count(len(lost), 'shard')} that {INFO} lists: {listing(lost, 3)}. Restore the files, "
+        f"or {other}."
+    )
+
+
 def _chosen_records(files: Files, lengths: dict[str, int], options: FetchOptions) -> dict[str, list[tuple[int, int]]]:
     """For each shard that is needed, its chosen episodes and their places in it."""
     names, sizes = list(lengths), np.array(list(lengths.values()), np.int64)
@@ -154,15 +164,7 @@ def _chosen_records(files: Files, lengths: dict[str, int], options: FetchOptions
     for episode in ids[options.choose(ids)].tolist():
         chosen.setdefault(names[shard_of[episode]], []).append((episode, episode - int(firsts[shard_of[episode]])))
     if lost := [name for name in chosen if name not in files.sizes]:
-        spans = (
-            f"{first}-{first + lengths[name] - 1}"
-            for name, first in zip(names, firsts, strict=True)
-            if name in files.sizes
-        )
-        raise DataError(
-            f"{files.label} lacks {count(len(lost), 'shard')} that {INFO} lists: {listing(lost, 3)}. "
-            f"Restore the files, or choose with --episodes among those that are there: {listing(spans)}."
-        )
+        raise _absent(files, lost, np.flatnonzero(np.array([name in files.sizes for name in names])[shard_of]))
     return chosen
 
 
