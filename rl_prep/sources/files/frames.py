@@ -13,7 +13,7 @@ from rl_prep.core.arrays import Array
 from rl_prep.core.messages import shape_text
 from rl_prep.disk import images
 from rl_prep.disk.images import BadFrame
-from rl_prep.sources.files.float_frames import as_levels, is_float
+from rl_prep.sources.files.float_frames import as_levels, is_float, white_of
 
 _FRAME_WORDS = re.compile("frame|image|img|pixel|rgb|screen|camera")
 _NOT_FRAME_WORDS = re.compile("depth|intrinsic|extrinsic|matrix|pose|segment|mask")
@@ -72,6 +72,17 @@ def may_be_float_frames(name: str, sample: Array) -> bool:
     if _FRAME_WORDS.search(names.plain(name)):
         return coloured or first.size > _LARGEST_MATRIX
     return coloured and sorted(first.shape)[1] >= 16
+
+
+def are_float_frames(name: str, sample: Array) -> bool:
+    """Whether colour pictures of floats leave no doubt: they are 8-bit levels, or are named so and run up to 255."""
+    if not may_be_float_frames(name, sample) or sample.ndim != 4 or 3 not in (sample.shape[1], sample.shape[3]):
+        return False
+    if not 0 <= sample.min() < sample.max() <= 255:
+        return False
+    levels = sample * (255 / (white := white_of(sample)))
+    named = white == 255 and re.search("image|img|rgb|pixel", name.lower())
+    return bool(named or (np.abs(levels - np.rint(levels)).max() < 1e-3 and not np.isin(sample, (0, 1)).all()))
 
 
 def is_depth(sample: Array) -> bool:

@@ -15,9 +15,12 @@ from rl_prep.sources.files.limits import MOST_JSON_BYTES
 from rl_prep.sources.files.text_bytes import decode
 from rl_prep.sources.places.root import Root
 
+ZARR_METADATA = (".zarray", ".zgroup", ".zattrs", ".zmetadata")
+
 
 def is_hidden(name: str) -> bool:
-    return any(part.startswith((".", "__MACOSX", "__pycache__", "~$")) for part in name.split("/"))
+    parts = (part for part in name.split("/") if part not in ZARR_METADATA)
+    return any(part.startswith((".", "__MACOSX", "__pycache__", "~$")) for part in parts)
 
 
 class Files(ABC):

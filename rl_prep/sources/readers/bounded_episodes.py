@@ -31,13 +31,14 @@ class BoundedEpisodes:
     """Each array goes by its length: an entry for each action, for each observation, or for each episode.
 
     An episode's own value is repeated on its rows. If it is one of the end `flags`, it is set on the last step.
+    Without `hold`, no steps are read but those that are asked for.
     """
 
-    def __init__(self, arrays: Arrays, bounds: Bounds, flags: Collection[str]) -> None:
+    def __init__(self, arrays: Arrays, bounds: Bounds, flags: Collection[str], hold: bool = True) -> None:
         self._bounds, self._flags = bounds, flags
         offsets = {int(each.sum()): np.append(0, np.cumsum(each)) for each in (bounds.steps + 1, bounds.steps)}
         self._stepwise = {
-            name: (_held(array), offsets[len(array)])
+            name: (_held(array) if hold else array, offsets[len(array)])
             for name, array in arrays.items()
             if len(array) in offsets and (name not in bounds.names or array[:1].dtype == bool)
         }

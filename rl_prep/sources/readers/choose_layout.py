@@ -24,16 +24,16 @@ def _find(name: str, among: Collection[str], option: str) -> str:
 
 
 def _cameras(
-    sample: Mapping[str, Array], options: FetchOptions, videos: Collection[str]
+    sample: Mapping[str, Array], options: FetchOptions, videos: Collection[str], float_frames: Collection[str]
 ) -> tuple[list[str], list[str]]:
     """All columns of frames, and the cameras to keep."""
     forced = [_find(name, [*sample, *videos], "--column frames=") for name in options.roles.get("frames", ())]
-    forced += [name for name in sample if _before_next(name, forced)]
+    forced += [*float_frames, *(name for name in sample if _before_next(name, [*forced, *float_frames]))]
     framed = [*videos, *(name for name, rows in sample.items() if name in forced or is_camera(name, rows))]
     if options.cameras or "frames" in options.roles:
         return framed, list(dict.fromkeys(_find(name, framed, "--camera") for name in options.cameras))
     for name in (name for name, rows in sample.items() if may_be_float_frames(name, rows)):
-        if not _before_next(name, sample):
+        if name not in framed and not _before_next(name, sample):
             flag = f"--column {shell_word(f'frames={name}')}"
             warn(f"{name!r} looks like pictures, but holds floats, so it stays a column. For a camera, say {flag}")
     depth = [name for name in framed if name in sample and is_depth(sample[name])]
@@ -121,9 +121,10 @@ def choose_layout(
     reset_rows: bool = False,
     done: str = "terminal",
     use_next: bool = True,
+    float_frames: Collection[str] = (),
 ) -> Layout:
     """`sample` has the first rows of each column. The keywords are what the format itself says; options win."""
-    framed, cameras = _cameras(sample, options, videos)
+    framed, cameras = _cameras(sample, options, videos, float_frames)
     columns = {name: rows for name, rows in sample.items() if name not in framed}
     roles = _roles(columns, options, ignored_roles)
     columns = _readable(columns, roles, bool(cameras))

@@ -1,0 +1,105 @@
+"""Finding the zarr buffers among a source's files, by their names."""
+
+import posixpath
+import re
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from zipfile import BadZipFile, ZipFile
+
+from rl_prep.core.errors import DataError
+from rl_prep.core.messages import natural
+from rl_prep.sources.account import leave_out
+from rl_prep.sources.files.errors import reading
+from rl_prep.sources.places.base import ZARR_METADATA, Files, is_hidden
+
+_METADATA = (*ZARR_METADATA, "zarr.json")
+_OF_ARRAYS = (".zarray", "zarr.json")
+_ENDS = re.compile(r"(.*/)?meta/episode_ends/(\.zarray|zarr\.json|0)")
+_CHUNK = re.compile(r"((?:.*/)?(?:data|meta)/[^/]+)/(c[./])?0([./]0)*")  # the first of an array
+
+
+@dataclass(frozen=True)
+class Buffer:
+    archive: str | None  # the zip that it is in
+    top: str  # its folder with a final slash, there or in the source; or nothing
+    metadata: tuple[str, ...]  # the keys of its metadata files
+    size: int
+
+    @property
+    def file(self) -> str:
+        """One that stands for it."""
+        return self.archive or self.metadata[0]
+
+    @property
+    def described(self) -> dict[str, str]:
+        """The key of the metadata of each array, and in version 3 of each group too, by its path."""
+        keys = (key for key in self.metadata if posixpath.basename(key) in _OF_ARRAYS)
+        return {posixpath.dirname(key.removeprefix(self.top)): key for key in keys}
+
+
+def tops(names: Collection[str]) -> list[str]:
+    """The folders that have `meta/episode_ends`, or else the outermost that have zarr's metadata."""
+    if found := [match[1] or "" for name in names if (match := _ENDS.fullmatch(name))]:
+        return list(dict.fromkeys(found))
+    folders = {name.removesuffix(last) for name in names if (last := name.rpartition("/")[2]) in _METADATA}
+    outermost: list[str] = []
+    for folder in sorted(folders):
+        if not folder.startswith(tuple(outermost)):
+            outermost.append(folder)
+    return sorted(outermost, key=natural)
+
+
+def _members(files: Files, archive: str) -> dict[str, int]:
+    path = files.path(archive)
+    with reading(archive), ZipFile(path) as zipped:
+        return {item.filename: item.compress_size for item in zipped.infolist() if not is_hidden(item.filename)}
+
+
+def _is_zarr_zip(files: Files, name: str) -> bool:
+    """A zip that does not say so in its name is opened only if that downloads nothing in vain."""
+    if not name.lower().endswith(".zip"):
+        return False
+    if "zarr" in name.lower():
+        return True
+    if files.remote and not files.single:
+        return False
+    path = files.path(name) if files.single else files.root.folder / name
+    with suppress(BadZipFile, OSError), ZipFile(path) as zipped:
+        return bool(tops(zipped.namelist()))
+    return False
+
+
+def find_stores(files: Files) -> dict[str, list[str]]:
+    """The files of each zip or folder, by its name. The source itself is `.`."""
+    stores = {top.rstrip("/") or ".": [n for n in files.sizes if n.startswith(top)] for top in tops(files.sizes)}
+    return stores | {name: [name] for name in files.sizes if _is_zarr_zip(files, name)}
+
+
+def _not_ignored(archive: str, sizes: Mapping[str, int], patterns: Iterable[str]) -> dict[str, int]:
+    """--ignore also names the arrays inside a zip."""
+    globs = [f"*/{pattern.removeprefix('./').rstrip('/')}{below}" for pattern in patterns for below in ("", "/*")]
+    ignored = {key for key in sizes if any(fnmatchcase(f"/{archive}/{key}", glob) for glob in globs)}
+    folders = sorted(posixpath.dirname(key) for key in ignored if posixpath.basename(key) in _OF_ARRAYS)
+    leave_out("array", folders, "ignored on request", warning=False)
+    return {key: size for key, size in sizes.items() if key not in ignored}
+
+
+def buffers_in(files: Files, store: str, names: list[str], ignore: Iterable[str]) -> list[Buffer]:
+    archive = store if names == [store] else None
+    sizes = _not_ignored(store, _members(files, store), ignore) if archive else {n: files.sizes[n] for n in names}
+    buffers = []
+    for top in tops(sizes) or [""]:
+        own = [key for key in sizes if key.startswith(top)]
+        metadata = [key for key in own if posixpath.basename(key) in _METADATA]
+        metadata.sort(key=lambda key: (key.count("/"), natural(key)))
+        buffers.append(Buffer(archive, top, tuple(metadata), sum(sizes[key] for key in own)))
+        described = {top + path for path in buffers[-1].described}
+        chunked = {match[1] for key in own if (match := _CHUNK.fullmatch(key))}
+        if lost := sorted(chunked - described - set(map(posixpath.dirname, described))) if described else [store]:
+            raise DataError(
+                f"{lost[0]} has no .zarray or zarr.json that describes its chunks. Copy the buffer again with its "
+                "hidden files, or leave that out with --ignore."
+            )
+    return buffers
