@@ -34,8 +34,8 @@ class Chunks:
         return DataError(
             f"The chunk {self.name(place)} is missing. Get it again, choose episodes before it with --max-episodes, or "
             f"leave the array out with --ignore {shell_word(self._folder)} (cameras: --column frames=none).",
-            "zarr may skip a chunk that holds only the fill value. If you know that it did, write those chunks in the "
-            "buffer's folder: a = zarr.open_array(ARRAY_FOLDER, config={'write_empty_chunks': True}); a[:] = a[:]",
+            "zarr may skip a chunk that holds only the fill value. If you know that it did, write those out with: "
+            "zarr.config.set({'array.write_empty_chunks': True}); a = zarr.open_array(ARRAY_FOLDER); a[:] = a[:]",
         )
 
     def existing_key(self, place: Place) -> str:

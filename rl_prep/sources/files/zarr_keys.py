@@ -32,10 +32,13 @@ class Keys:
 
 
 def read_at_most(file: IO[bytes], most: int) -> bytes:
-    data = file.read(most + 1)
-    if len(data) > most:
-        raise ValueError(f"it holds more than the {most:,} bytes that it may")
-    return data
+    """In pieces, because one large read would reserve all that it asks for."""
+    pieces, size = [], 0
+    while piece := file.read(1 << 20):
+        pieces.append(piece)
+        if (size := size + len(piece)) > most:
+            raise ValueError(f"it holds more than the {most:,} bytes that it may")
+    return b"".join(pieces)
 
 
 @contextmanager

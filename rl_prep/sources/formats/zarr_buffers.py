@@ -164,9 +164,10 @@ def _account_for_unread(files: Files, stores: dict[str, list[str]], parts: list[
     unread: dict[str, None] = {}
     for name in [name for own in stores.values() for name in own if name not in files.used]:
         if folders := [folder for folder in (*arrays, *whole) if f"{name}/".startswith(folder)]:
-            unread[max(folders, key=len).rstrip("/")] = None
+            folder = max(folders, key=len)
+            unread[name if folder == f"{name}/" else f"{folder}*"] = None
             files.sizes.pop(name, None)
-    leave_out("file", unread, "all or part of it is not needed for the chosen episodes and columns", warning=False)
+    leave_out("file", unread, "only the chunks of the chosen episodes and columns are read", warning=False)
 
 
 def _fps(part: _Part) -> float | None:

@@ -6,6 +6,7 @@ import shutil
 import struct
 import sys
 import tracemalloc
+from zipfile import ZipFile
 
 import imagecodecs
 import numcodecs
@@ -104,9 +105,10 @@ def test_a_missing_chunk_is_named_and_only_matters_where_it_is_needed(tmp_path):
 @pytest.mark.parametrize("settings", [{"chunks": (4,)}, {"chunks": (4,), "shards": (12,)}])
 def test_chunks_that_zarr_skipped_are_refused_with_a_remedy_that_works(settings, tmp_path):
     source = save_zarr(tmp_path / "b.zarr", FEW | {"data/reward": np.eye(12)[11]}, 3, every=False, reward=settings)
-    refused(source, tmp_path, r"(?s)data/reward/c/0 is missing.*write_empty_chunks")
-    array = zarr.open_array(source / "data/reward", config={"write_empty_chunks": True})
-    array[:] = array[:]
+    refused(source, tmp_path, r"(?s)data/reward/c/. is missing.*write_empty_chunks")
+    with zarr.config.set({"array.write_empty_chunks": True}):
+        array = zarr.open_array(source / "data/reward")
+        array[:] = array[:]
     assert np.array_equal(frames_of(source, tmp_path), FRAMES)
 
 
@@ -152,6 +154,19 @@ def test_huge_claims_links_and_lost_metadata_are_refused(tmp_path):
     refused(source, tmp_path, "hidden files")
 
 
+def test_a_zip_is_not_unpacked_and_a_flipped_byte_in_it_is_named(tmp_path):
+    folder = save_zarr(tmp_path / "b.zarr", FEW, img={"compressors": None})
+    with ZipFile(source := tmp_path / "plain.zip", "w") as archive:
+        for file in folder.rglob("*"):
+            archive.write(file, file.relative_to(folder))
+        archive.writestr("../escaped/.zarray", "{}")
+    assert np.array_equal(frames_of(source, tmp_path), FRAMES) and not (tmp_path.parent / "escaped").exists()
+    data = bytearray(source.read_bytes())
+    data[data.index(FRAMES[5:10].tobytes())] ^= 1
+    source.write_bytes(data)
+    refused(source, tmp_path, r"chunk plain\.zip/data/img/1\.0\.0\.0: it is truncated or damaged")
+
+
 def test_several_buffers_are_joined_and_the_hub_gives_only_the_needed_chunks(tmp_path, hub):
     first = save_zarr(tmp_path / "set/a.zarr", FEW)
     zipped(shutil.copytree(first, tmp_path / "set/b.zarr"))
@@ -173,11 +188,16 @@ def test_a_cache_beside_other_data_is_not_read(tmp_path, said):
     assert "Format: robomimic" in said() and "Leaving out buffer.zarr.zip" in said()
 
 
-def test_one_long_episode_is_not_held(tmp_path):
-    frames = np.broadcast_to(np.uint8(7), (640, 256, 256, 3))
-    source = save_zarr(tmp_path / "b.zarr", {"data/img": frames[:16], "meta/episode_ends": np.array([640])})
+def test_one_long_episode_is_not_held(tmp_path, monkeypatch):
+    monkeypatch.setattr("rl_prep.sources.readers.arrays._BLOCK_BYTES", 1 << 20)
+    frames = np.broadcast_to(np.uint8(7), (640, 128, 128, 3))
+    source = save_zarr(
+        tmp_path / "b.zarr",
+        {"data/img": frames[:16], "meta/episode_ends": np.array([640])},
+        img={"chunks": (16, 128, 128, 3)},
+    )
     edit(source / "data/img/.zarray", shape=frames.shape)
-    for number in range(1, 128):
+    for number in range(1, 40):
         shutil.copy(source / "data/img/0.0.0.0", source / f"data/img/{number}.0.0.0")
     tracemalloc.start()
     store = fetch(source, tmp_path / "store")
