@@ -75,6 +75,20 @@ def _add_last_states(runs: Runs, scratch: ScratchTable, without: Array) -> Runs:
     return {name: np.insert(runs[name], lasts[real] + 1, values[real]) for name, values in added.items()}
 
 
+def _add_last_frames(runs: Runs, ids: Array, scratch: ScratchTable, source: Source) -> Runs:
+    """A row for each frame that a video has after its table's last."""
+    lasts = (runs["address"] + runs["length"] - 1)[np.flatnonzero(np.diff(runs["episode"], append=-1))]
+    longer = np.isin(ids, list(source.last_states))
+    if len(wrong := np.flatnonzero(longer & scratch.mark("no_action", lasts))):
+        episode = int(ids[wrong[0]])
+        rows, video = _lengths(runs, len(ids))[wrong[0]], next(iter(source.clips.values()))[episode].file
+        raise DataError(
+            f"{video} has {rows + 1} frames for episode {episode}, which has only {count(rows - 1, 'step')} and a row "
+            "without an action. Repair either, or leave the episode out with --episodes."
+        )
+    return _add_last_states(runs, scratch, lasts[~longer])
+
+
 def _trim(runs: Runs, ids: Array, trim: int) -> tuple[Runs, Array]:
     lengths = _lengths(runs, len(ids))
     if (lengths <= trim).all():
@@ -126,6 +140,8 @@ def choose_rows(grouping: Grouping, scratch: ScratchTable, source: Source, optio
     check_steps(runs, ids, scratch.units)
     if layout.next_columns:
         runs = _add_last_states(runs, scratch, grouping.no_last_state)
+    elif source.last_states:
+        runs = _add_last_frames(runs, ids, scratch, source)
     if options.trim_end:
         runs, ids = _trim(runs, ids, options.trim_end)
     table = np.zeros(len(ids), EPISODE)

@@ -1,2 +1,139 @@
-def recognises(survey):
-    return False
+"""Videos with tables beside them, as VPT and IRASim have them, and videos alone. Row i goes with frame i."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from rl_prep.core.arrays import Array
+from rl_prep.core.errors import OptionError
+from rl_prep.disk.images import SUFFIXES
+from rl_prep.sources.account import leave_out
+from rl_prep.sources.files.kinds import TABLE_KINDS
+from rl_prep.sources.files.text_options import TextOptions
+from rl_prep.sources.options import FetchOptions
+from rl_prep.sources.places.base import Files
+from rl_prep.sources.places.splits import select_split
+from rl_prep.sources.readers import video_layout, video_names
+from rl_prep.sources.readers.choose_layout import choose_layout
+from rl_prep.sources.readers.layout import Layout
+from rl_prep.sources.readers.source import Source
+from rl_prep.sources.readers.survey import Survey
+from rl_prep.sources.readers.video_gathering import find_recordings
+from rl_prep.sources.readers.video_pairing import Pairing, all_tables, find_pairing, of_other_splits
+from rl_prep.sources.readers.video_recordings import (
+    Recording,
+    clips,
+    count_frames,
+)
+from rl_prep.sources.readers.video_scan import Scan
+from rl_prep.sources.readers.video_steps import (
+    TASK,
+    DocumentsBesideVideos,
+    PairedUnit,
+    Piece,
+    StepsBesideVideos,
+    VideosAlone,
+    paired_units,
+)
+
+_OTHER_DATA = (".pkl", ".pickle", ".pt", ".pth", ".zip", ".7z", ".rar", ".npy")
+_PICTURES_A_VIDEO = 2  # with more, the pictures are the data, not thumbnails
+
+
+def _pairing(survey: Survey) -> tuple[Pairing | None, list[str]]:
+    """How the chosen split's tables pair, and that split's videos."""
+    files, videos, tables = survey.files, video_names.videos_among(survey.files.sizes), all_tables(survey)
+    if not tables:
+        return None, videos
+    chosen = survey.data_files if survey.kind else select_split(files, tables, survey.options)
+    others = of_other_splits(videos, chosen, tables)
+    videos = [name for name in videos if name not in others]
+    return find_pairing(survey, chosen, videos), videos
+
+
+def _are_the_data(files: Files, videos: list[str]) -> bool:
+    other = sum(size for name, size in files.sizes.items() if name.lower().endswith(_OTHER_DATA) or ".tfrecord" in name)
+    pictures = sum(name.lower().endswith(SUFFIXES) for name in files.sizes)
+    return pictures <= _PICTURES_A_VIDEO * len(videos) and other < sum(files.sizes[name] for name in videos)
+
+
+def recognises(survey: Survey) -> bool:
+    videos = video_names.videos_among(survey.files.sizes)
+    if not videos or survey.options.roles.get("frames") == [] or survey.kind not in (None, "npz", *TABLE_KINDS):
+        return False
+    return (survey.kind is None and _are_the_data(survey.files, videos)) or _pairing(survey)[0] is not None
+
+
+def _choose(
+    files: Files, recordings: list[Recording], options: FetchOptions
+) -> tuple[list[Recording], list[str], list[str], float | None]:
+    """The episodes that the options ask for, with their frames counted; all cameras; those to keep; the frame rate."""
+    chosen = [recordings[at] for at in options.choose([each.id for each in recordings])]
+    found = list(dict.fromkeys(camera for each in chosen for camera in each.videos))
+    cameras = video_layout.chosen_cameras(found, options)
+    used = {each.videos.get(camera) for each in chosen for camera in cameras}
+    unused = (video for each in recordings for video in each.videos.values() if video not in used)
+    leave_out("file", unused, "not of the chosen episodes and cameras", warning=False)
+    return chosen, found, cameras, count_frames(files, chosen, cameras, options.workers)
+
+
+def _videos_alone(files: Files, options: FetchOptions) -> Source:
+    episodes = video_names.alone(select_split(files, video_names.videos_among(files.sizes), options))
+    ids = video_names.file_ids([next(iter(videos.values())) for videos in episodes])
+    recordings = [Recording(videos, id=number) for videos, number in zip(episodes, ids, strict=True)]
+    chosen, found, cameras, fps = _choose(files, recordings, options)
+    layout = choose_layout("videos", {}, options, alignment="from", whole_episodes=True, videos=found)
+    units = [PairedUnit(each.videos[cameras[0]], pieces=(Piece(1, each.id, each.frames),)) for each in chosen]
+    return Source(files, VideosAlone(files.root, layout), units, clips=clips(chosen, cameras), fps=fps, selected=True)
+
+
+def _layout(scan: Scan, sample: dict[str, Array], cameras: list[str], are_own: bool, has_last: bool) -> Layout:
+    """`are_own` says whether the ids are those of the tables, and `has_last` whether a video has a frame more."""
+    layout = choose_layout(
+        "videos, with a document an episode" if scan.has_documents else "videos, with a step a row",
+        sample,
+        video_layout.without_empty_actions(scan),
+        alignment="from",
+        whole_episodes=scan.has_documents,
+        videos=cameras,
+        use_next=False,
+    )
+    if has_last and layout.alignment == "into":
+        raise OptionError(
+            "The videos have a frame more than there are steps, so each action lies between its row's frame and the "
+            "next. Leave out --alignment into."
+        )
+    roles = {role: columns for role, columns in layout.roles.items() if role != "episode" or are_own}
+    return replace(layout, roles=roles, pads_all_columns=has_last and not scan.has_documents)
+
+
+def _with_tables(survey: Survey, pairing: Pairing, videos: list[str]) -> Source:
+    files, options, has_documents = survey.files, survey.options, pairing.has_documents
+    scan, recordings, are_own = find_recordings(survey, pairing, videos)
+    chosen, found, cameras, fps = _choose(files, [each for each in recordings if each.videos], options)
+    longer = frozenset(each.id for each in chosen if each.steps is not None and each.frames > each.steps)
+    last_states = frozenset() if has_documents else longer  # a document's reader gives that row itself
+    sample, keys = video_layout.step_sample(scan, chosen)
+    tasks = sorted({each.stretches[0].task for each in chosen})
+    texts = {TASK: tasks} if any(tasks) and TASK not in sample else {}
+    layout = _layout(scan, sample | dict.fromkeys(texts, np.zeros(1, np.int64)), found, are_own, bool(longer))
+    video_layout.say_keys(keys, bool(layout.action))
+    reader = DocumentsBesideVideos if has_documents else StepsBesideVideos
+    return Source(
+        files,
+        reader(files.root, layout, TextOptions.of(options), keys),
+        paired_units(recordings, chosen, texts.get(TASK, [])),
+        lengths={each.id: each.frames - (each.id in last_states) for each in chosen},
+        metadata="the tables",
+        clips=clips(chosen, cameras),
+        last_states=last_states,
+        texts=texts,
+        fps=fps,
+        dimensions=video_layout.dimensions(layout, keys),
+        selected=True,
+    )
+
+
+def open_source(survey: Survey) -> Source:
+    pairing, videos = _pairing(survey)
+    return _with_tables(survey, pairing, videos) if pairing else _videos_alone(survey.files, survey.options)

@@ -31,7 +31,7 @@ class Block:
 
     rows: int
     columns: Mapping[str, Array]  # integers with nulls are masked arrays; text is an array of objects
-    episode: int | None = None
+    episode: int | Array | None = None  # the id of all the rows, or of each
     starts: Array | None = None  # rows that the reader knows to begin an episode
     no_action: Array | None = None  # rows that have no action
     padded: frozenset[str] = frozenset()  # columns that have nothing on those rows
@@ -86,6 +86,7 @@ class Source:
     lengths: Mapping[int, int] | None = None  # the episodes to keep, where the source states them, with their rows
     metadata: str = "the metadata"  # where it states them and the clips, for messages
     clips: Mapping[str, Mapping[int, Clip]] = field(default_factory=dict)  # by camera and episode
+    last_states: frozenset[int] = frozenset()  # the episodes whose videos have a frame after the last row
     texts: Mapping[str, Sequence[str]] = field(default_factory=dict)  # what a column's numbers stand for
     fps: float | None = None
     dimensions: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the names of a column's components

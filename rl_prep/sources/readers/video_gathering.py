@@ -1,0 +1,79 @@
+"""Reading the paired tables that are needed, and accounting for the videos and tables that have no partner."""
+
+import posixpath
+
+from rl_prep.core.errors import DataError
+from rl_prep.core.messages import listing
+from rl_prep.core.progress import warn
+from rl_prep.sources.account import leave_out
+from rl_prep.sources.readers.survey import Survey
+from rl_prep.sources.readers.video_layout import count_steps
+from rl_prep.sources.readers.video_names import file_ids, videos_among
+from rl_prep.sources.readers.video_pairing import Pairing, all_tables
+from rl_prep.sources.readers.video_recordings import Recording, gather, give_ids, own_id, place_in_videos
+from rl_prep.sources.readers.video_scan import Scan, Stretch
+
+
+def _is_episode(stretches: list[Stretch], number: int) -> bool:
+    """Whether a table holds one episode, and gives it no other number than its name does."""
+    return len(stretches) == 1 and own_id(stretches[0]) in (None, number)
+
+
+def _scan_chosen(survey: Survey, pairing: Pairing) -> tuple[Scan, list[Stretch]] | None:
+    """Only the tables of the chosen episodes, where that spares downloads and the files' names tell which they are."""
+    files, options, tables = survey.files, survey.options, pairing.tables
+    ids = dict(zip(tables, file_ids(tables), strict=True))
+    if not (files.remote and options.selects and _is_episode(pairing.first, ids[pairing.first[0].table])):
+        return None
+    needed = [tables[at] for at in options.choose(list(ids.values()))]
+    scan = Scan(files, options, pairing.has_documents)
+    stretches = scan.stretches(needed)
+    if [each.table for each in stretches] != needed or not all(_is_episode([one], ids[one.table]) for one in stretches):
+        return None
+    spared = set(tables).difference(needed)
+    leave_out("file", (name for name in tables if name in spared), "of other episodes", warning=False)
+    return scan, stretches
+
+
+def _report_unpaired(survey: Survey, recordings: list[Recording], videos: list[str], is_whole: bool) -> None:
+    files, paired = survey.files, {video for each in recordings for video in each.videos.values()}
+    own = paired.union(videos)
+    leave_out("file", (name for name in videos_among(files.sizes) if name not in own), "of another split", False)
+    reason = "no table has its steps" if is_whole else "not of the chosen episodes"
+    leave_out("file", (name for name in videos if name not in paired), reason, warning=is_whole)
+    tables = {stretch.table for each in recordings if each.videos for stretch in each.stretches}
+    leave_out("file", (name for name in all_tables(survey) if name not in tables), "it has no video or no rows", True)
+    if lost := [each.id for each in recordings if not each.videos and each.stretches[0].table in tables]:
+        warn(f"Leaving out episode {listing(lost)}: there is no video.")
+    if not paired:
+        raise DataError(f"The chosen episodes of {files.label} have no videos. Restore them, or choose others.")
+
+
+def _add_other_keys(survey: Survey, scan: Scan, tables: list[str], is_whole: bool) -> None:
+    """The splits of a set must agree on what each multi-hot column means."""
+    keyed = [name for name, column in scan.columns.items() if column.key_order]
+    if keyed and not is_whole:
+        warn("So as not to download every table, the multi-hot columns have only the keys of the chosen episodes.")
+    elif keyed and not survey.options.config:
+        known, suffix = set(survey.data_files), posixpath.splitext(tables[0])[1]
+        others = Scan(survey.files, survey.options, scan.has_documents)
+        others.stretches([name for name in all_tables(survey) if name not in known and name.endswith(suffix)])
+        for name in scan.columns.keys() & others.columns.keys():
+            scan.columns[name].take_keys(others.columns[name])
+
+
+def find_recordings(survey: Survey, pairing: Pairing, videos: list[str]) -> tuple[Scan, list[Recording], bool]:
+    """The tables' columns, their episodes, and whether the ids of those are the tables' own."""
+    spared, whole = _scan_chosen(survey, pairing), Scan(survey.files, survey.options, pairing.has_documents)
+    scan, stretches = spared or (whole, whole.stretches(pairing.tables))
+    pairing.give_videos(survey.files, stretches, videos)
+    recordings = gather(stretches, pairing.has_documents)
+    are_own = give_ids(recordings, pairing.tables)
+    _report_unpaired(survey, recordings, videos, is_whole=not spared)
+    _add_other_keys(survey, scan, pairing.tables, is_whole=not spared)
+    if pairing.has_documents:
+        for recording in recordings:
+            count_steps(recording, survey.options)
+    else:
+        place_in_videos(recordings)
+    return scan, recordings, are_own

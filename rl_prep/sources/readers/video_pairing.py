@@ -1,0 +1,152 @@
+"""Finding how a source's videos and tables belong together: by a path in the table, by name, or by episode."""
+
+import posixpath
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from rl_prep.core import names
+from rl_prep.core.errors import DataError
+from rl_prep.sources.account import leave_out
+from rl_prep.sources.files.errors import reading
+from rl_prep.sources.files.frames import is_camera
+from rl_prep.sources.files.kinds import is_metadata, kind_of_name
+from rl_prep.sources.files.tables import Columns, as_arrays
+from rl_prep.sources.files.text_options import TextOptions
+from rl_prep.sources.places.base import Files
+from rl_prep.sources.readers.survey import Survey
+from rl_prep.sources.readers.table_samples import head
+from rl_prep.sources.readers.video_documents import ARRAY_SUFFIXES, documents, path_columns
+from rl_prep.sources.readers.video_names import BY_FOLDER, BY_NAME, BY_NUMBER, SAME_NAME, Cameras, pair, parts
+from rl_prep.sources.readers.video_scan import Scan, Stretch, find_roles
+
+_ABSOLUTE = re.compile(r"(\w+:)?[/\\]")
+_MOST_LOOKS = 8  # at tables of different kinds, for one that belongs to the videos
+
+
+def _find(files: Files, table: str, path: str) -> str | None:
+    """A path starts beside its table or at the top. Of another machine's, the longest tail inside the set counts."""
+    is_absolute, path = _ABSOLUTE.match(path), posixpath.normpath(path.replace("\\", "/"))
+    tails = [path.split("/", start)[-1] for start in range(1, path.count("/") + 1)] if is_absolute else [path]
+    for tail in tails:
+        for place in (files.root.name(posixpath.join(posixpath.dirname(table), tail)), tail):
+            if place in files.sizes:
+                return place
+    return None
+
+
+def _follow_paths(files: Files, stretches: list[Stretch]) -> None:
+    absolute: dict[str, str] = {}  # the absolute path that led to each file
+    missing = []
+    for stretch in stretches:
+        paths, stretch.videos = stretch.videos, {}
+        for camera, path in paths.items():
+            if not (video := _find(files, stretch.table, path)):
+                missing.append(path)
+            elif _ABSOLUTE.match(path) and absolute.setdefault(video, path) != path:
+                raise DataError(
+                    f"Both {absolute[video]!r} and {path!r} are named, but the data set has only {video} for them. "
+                    "Add the missing folder, or make the paths relative."
+                )
+            else:
+                stretch.videos[camera] = video
+    leave_out("file", missing, "a table names it, but it is not in the data set")
+
+
+def _episode_name(stretch: Stretch) -> str:
+    """What the episode's table would be called if it had one of its own."""
+    label = str(stretch.label)
+    return posixpath.join(posixpath.dirname(stretch.table), f"episode_{label}.id" if label.isdigit() else f"{label}.id")
+
+
+def _by_episode(videos: list[str], stretches: Iterable[Stretch]) -> dict[str, Cameras]:
+    episodes = list(dict.fromkeys(_episode_name(each) for each in stretches if each.label is not None))
+    return pair(videos, episodes, BY_NUMBER) or pair(videos, episodes, BY_NAME)
+
+
+@dataclass(frozen=True)
+class Pairing:
+    by: str  # "path", "name" or "episode"
+    tables: list[str]
+    has_documents: bool
+    first: list[Stretch]  # those of the first table
+    named: dict[str, Cameras] = field(default_factory=dict)
+
+    def give_videos(self, files: Files, stretches: list[Stretch], videos: list[str]) -> None:
+        """Put each stretch's video files in the place of the paths that it may have."""
+        if self.by == "path":
+            _follow_paths(files, stretches)
+            return
+        missing = (path for stretch in stretches for path in stretch.videos.values())
+        leave_out("file", missing, f"a table names it, but it is not there, so the videos are paired by {self.by}")
+        episodes = _by_episode(videos, stretches) if self.by == "episode" else {}
+        for stretch in stretches:
+            stretch.videos = self.named.get(stretch.table) or episodes.get(_episode_name(stretch), {})
+
+
+def all_tables(survey: Survey) -> list[str]:
+    """Those of every split."""
+    if survey.kind is None:
+        return [name for name in survey.files.sizes if name.lower().endswith(".npy")]
+    return [name for name in survey.files.sizes if kind_of_name(name) == survey.kind and not is_metadata(name)]
+
+
+def of_other_splits(videos: list[str], chosen: list[str], tables: list[str]) -> set[str]:
+    """The videos in folders, such as val/, that only the other splits' tables are named after."""
+    others = {part for name in set(tables) - set(chosen) for part in parts(name)}
+    others -= {part for name in chosen for part in parts(name)}
+    return {video for video in videos if not others.isdisjoint(parts(video)[:-1])}
+
+
+def _has_documents(table: str, columns: Columns, survey: Survey) -> bool:
+    from rl_prep.sources.files.arrow_values import is_list
+
+    single = find_roles([name for name in columns if not is_list(columns[name].type)], survey.options)
+    rows, pointers = len(next(iter(columns.values()))), path_columns(columns)
+    if rows == 1:
+        return not single.keys() & {"step", "action"} and (bool(pointers) or bool(re.search(r"(?i)\.json\b", table)))
+    different = {str(path) for name in pointers[:1] for path in columns[name].to_pylist()}
+    return "step" not in single and len(different) == rows
+
+
+def _has_frames(survey: Survey, table: str, columns: Columns) -> bool:
+    """Whether the table has pictures of its own, beside which a video is only a preview."""
+    with reading(table):
+        if not columns:
+            arrays = documents(survey.files.root, table, TextOptions())
+            return any(is_camera(name, rows[:1]) for each in arrays for name, rows in each.lists.items() if len(rows))
+        return any(is_camera(name, rows) for name, rows in as_arrays(columns).items())
+
+
+def _try_table(
+    survey: Survey, table: str, tables: list[str], videos: list[str], named: dict[str, Cameras]
+) -> Pairing | None:
+    files, options, is_arrays = survey.files, survey.options, table.lower().endswith(ARRAY_SUFFIXES)
+    files.get([table])
+    columns = {} if is_arrays else head(files, table, TextOptions.of(options))
+    if not (columns or is_arrays) or _has_frames(survey, table, columns):
+        return None
+    has_documents = is_arrays or _has_documents(table, columns, survey)
+    if not (table in named or path_columns(columns) or "episode" in find_roles(columns, options)):
+        return None
+    first = Scan(files, options, has_documents).stretches([table])
+    if any(_find(files, table, path) for each in first for path in each.videos.values()):
+        alike = [name for name in tables if posixpath.splitext(name)[1] == posixpath.splitext(table)[1]]
+        return Pairing("path", alike, has_documents, first)
+    has_several = len({each.label for each in first}) > 1 and not pair(videos, [table], SAME_NAME)
+    if (has_several or table not in named) and _by_episode(videos, first):
+        return Pairing("episode", tables, has_documents, first)
+    if table in named:
+        return Pairing("name", [name for name in tables if name in named], has_documents, first, named)
+    return None
+
+
+def find_pairing(survey: Survey, tables: list[str], videos: list[str]) -> Pairing | None:
+    """`tables` are those of the chosen split. Arrays pair only by name, since renders often lie beside them."""
+    ways = [BY_NAME] if survey.kind == "npz" else [BY_NAME, BY_NUMBER, BY_FOLDER]
+    named = next(filter(None, (pair(videos, tables, way) for way in ways)), {})
+    kinds: dict[str, list[str]] = {}
+    for table in sorted(tables, key=lambda name: name not in named):
+        kinds.setdefault(names.plain(re.sub(r"\d+", "", table)), []).append(table)
+    looks = [table for alike in kinds.values() for table in alike[: 1 if survey.files.remote else 2]][:_MOST_LOOKS]
+    return next(filter(None, (_try_table(survey, table, tables, videos, named) for table in looks)), None)

@@ -1,0 +1,64 @@
+"""Episodes as videos with tables beside them."""
+
+import csv
+import json
+
+import av
+from writers import save_table, step_rows
+
+
+def save_video(path, frames, fps=30):
+    """Small and quick to encode."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(path, "w") as file:
+        stream = file.add_stream("libx264", fps, options={"crf": "5", "preset": "ultrafast", "threads": "1"})
+        stream.height, stream.width = frames.shape[1:3]
+        for pixels in frames:
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+        file.mux(stream.encode())
+    return path
+
+
+def save_rows(path, rows):
+    """In the kind of table that the suffix names. A .json file may also get one document."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".parquet":
+        return save_table(path, rows)
+    with open(path, "w", newline="") as file:
+        if path.suffix == ".csv":
+            csv.writer(file).writerows([list(rows[0]), *(row.values() for row in rows)])
+        else:
+            file.writelines(json.dumps(row) + "\n" for row in ([rows] if path.suffix == ".json" else rows))
+    return path
+
+
+def rows_of(episode, *without):
+    rows = step_rows([episode], frames=False)
+    return [{name: value for name, value in row.items() if name not in without} for row in rows]
+
+
+def document_of(episode):
+    rows = rows_of(episode, "episode_id", "step")
+    return {name: [row[name] for row in rows] for name in rows[0]} | {"state": episode.states.tolist()}
+
+
+def write_video_tables(path, episodes, table="run_{}.csv", video="run_{}.mp4"):
+    for episode in episodes:
+        save_rows(path / table.format(episode.id), rows_of(episode, "episode_id", "step"))
+        save_video(path / video.format(episode.id), episode.frames)
+    return path
+
+
+def write_video_documents(path, episodes, split="train"):
+    """As IRASim has them."""
+    for episode in episodes:
+        video = f"videos/{split}/{episode.id}/rgb.mp4"
+        about = {
+            "task": "robot_trajectory_prediction",
+            "texts": [f"do {episode.id % 2}"],
+            "episode_id": str(episode.id),
+        }
+        paths = {"videos": [{"video_path": video}], "latent_videos": [{"latent_video_path": f"{episode.id}.pt"}]}
+        save_rows(path / f"annotation/{split}/{episode.id}.json", about | paths | document_of(episode))
+        save_video(path / video, episode.frames)
+    return path
