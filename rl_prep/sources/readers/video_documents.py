@@ -1,7 +1,7 @@
 """What stands beside a video and describes a whole episode: a JSON document, a table's row, or a file of arrays."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,7 +69,7 @@ def _document(row: Columns) -> Document:
     return Document(lists, {name: cell for name, cell in row.items() if not is_list(cell.type)}, paths, task)
 
 
-def documents(root: Root, name: str, text: TextOptions) -> Iterator[Document]:
+def documents(root: Root, name: str, text: TextOptions) -> Generator[Document, None, None]:
     path = root.path(name)
     if name.lower().endswith(".npy"):
         with open(path, "rb") as file:

@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import dataclass, field
 
 from rl_prep.core import names
@@ -11,7 +12,7 @@ from rl_prep.sources.account import leave_out
 from rl_prep.sources.files.errors import reading
 from rl_prep.sources.files.frames import is_camera
 from rl_prep.sources.files.kinds import is_metadata, kind_of_name
-from rl_prep.sources.files.tables import Columns, as_arrays
+from rl_prep.sources.files.tables import Columns
 from rl_prep.sources.files.text_options import TextOptions
 from rl_prep.sources.places.base import Files
 from rl_prep.sources.readers.survey import Survey
@@ -99,44 +100,51 @@ def of_other_splits(videos: list[str], chosen: list[str], tables: list[str]) -> 
 
 
 def _has_documents(table: str, columns: Columns, survey: Survey) -> bool:
+    """Whether a row is a whole episode. A lone row may also be an episode of one step."""
     from rl_prep.sources.files.arrow_values import is_list
 
-    single = find_roles([name for name in columns if not is_list(columns[name].type)], survey.options)
+    lists = {name: values.type.value_type for name, values in columns.items() if is_list(values.type)}
+    single, listed = find_roles(columns.keys() - lists, survey.options), find_roles(lists, survey.options)
     rows, pointers = len(next(iter(columns.values()))), path_columns(columns)
-    if rows == 1:
-        return not single.keys() & {"step", "action"} and (bool(pointers) or bool(re.search(r"(?i)\.json\b", table)))
-    different = {str(path) for name in pointers[:1] for path in columns[name].to_pylist()}
-    return "step" not in single and len(different) == rows
+    if rows > 1:
+        different = {str(path) for name in pointers[:1] for path in columns[name].to_pylist()}
+        return "step" not in single and len(different) == rows
+    has_steps = "reward" in listed or any(is_list(lists[name]) for name in listed.get("action", ()))
+    return not single.keys() & {"step", "action"} and bool(has_steps or pointers or re.search(r"(?i)\.json\b", table))
 
 
-def _has_frames(survey: Survey, table: str, columns: Columns) -> bool:
+def _has_frames(survey: Survey, table: str, columns: Columns, has_documents: bool) -> bool:
     """Whether the table has pictures of its own, beside which a video is only a preview."""
-    with reading(table):
-        if not columns:
-            arrays = documents(survey.files.root, table, TextOptions())
-            return any(is_camera(name, rows[:1]) for each in arrays for name, rows in each.lists.items() if len(rows))
-        return any(is_camera(name, rows) for name, rows in as_arrays(columns).items())
+    from rl_prep.sources.readers.video_columns import as_steps  # it imports Arrow
+
+    with reading(table), closing(documents(survey.files.root, table, TextOptions.of(survey.options))) as found:
+        steps = next(found).lists if has_documents else columns
+        return any(is_camera(name, as_steps(name, rows[:1], {})) for name, rows in steps.items() if len(rows))
 
 
 def _try_table(
     survey: Survey, table: str, tables: list[str], videos: list[str], named: dict[str, Cameras]
 ) -> Pairing | None:
     files, options, is_arrays = survey.files, survey.options, table.lower().endswith(ARRAY_SUFFIXES)
+    if is_arrays and table not in named:
+        return None
     files.get([table])
     columns = {} if is_arrays else head(files, table, TextOptions.of(options))
-    if not (columns or is_arrays) or _has_frames(survey, table, columns):
+    may_pair = table in named or path_columns(columns) or "episode" in find_roles(columns, options)
+    if not (may_pair and (is_arrays or columns)):
         return None
     has_documents = is_arrays or _has_documents(table, columns, survey)
-    if not (table in named or path_columns(columns) or "episode" in find_roles(columns, options)):
+    if _has_frames(survey, table, columns, has_documents):
         return None
     first = Scan(files, options, has_documents).stretches([table])
     if any(_find(files, table, path) for each in first for path in each.videos.values()):
         alike = [name for name in tables if posixpath.splitext(name)[1] == posixpath.splitext(table)[1]]
         return Pairing("path", alike, has_documents, first)
-    has_several = len({each.label for each in first}) > 1 and not pair(videos, [table], SAME_NAME)
-    if (has_several or table not in named) and _by_episode(videos, first):
+    episodes = len({(each.label, each.part) for each in first})
+    is_own = table in named and (episodes == 1 or bool(pair(videos, [table], SAME_NAME)))
+    if not is_own and 2 * len(_by_episode(videos, first)) >= max(episodes, 1):  # fewer are only samples
         return Pairing("episode", tables, has_documents, first)
-    if table in named:
+    if is_own or (table in named and pair(videos, [table], BY_NAME)):
         return Pairing("name", [name for name in tables if name in named], has_documents, first, named)
     return None
 

@@ -254,3 +254,11 @@ def test_the_hub_gives_only_the_videos_that_are_needed(source, hub):
     hub.publish("lab/set", source)
     check(fetch("lab/set", source.parent / "store", episodes="2", camera="wrist"), EPISODES[2:])
     assert hub.downloads == ["run_0.csv", "run_2.csv", "wrist/run_2.mp4"]
+
+
+@pytest.mark.parametrize("video", ["agent.mp4", "videos/rl-video-episode-0.mp4"])
+def test_a_sample_video_does_not_cost_a_table_its_episodes(video, source):
+    save_rows(source / "steps.csv", [row for episode in EPISODES for row in rows_of(episode)])
+    save_video(source / video, EPISODES[0].frames)
+    store = get(source)
+    assert read_manifest(store).store.episodes == 3 and video in left_out(store)
