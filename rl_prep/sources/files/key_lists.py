@@ -12,6 +12,7 @@ from rl_prep.sources.files.arrow_values import is_list
 
 MOST_KEYS = 1024
 
+_NAMED_KEYS = re.compile(r"(?i)(keys|buttons|keycodes)([-_ ]?(down|held|pressed))?$")
 _QUOTED = r"""'[^']*'|"[^"]*\""""
 _PRINTED = rf"^\s*\[\s*(({_QUOTED})\s*,?\s*)*\]\s*$"
 
@@ -24,9 +25,7 @@ def as_key_lists(name: str, column: pa.Array) -> pa.Array | None:
     if not is_list(column.type):
         return None
     kind = column.type.value_type
-    numbered = pa.types.is_integer(kind) and re.search(
-        r"(?i)(keys|buttons|keycodes)([-_ ]?(down|held|pressed))?$", name
-    )
+    numbered = (pa.types.is_integer(kind) or pa.types.is_floating(kind)) and _NAMED_KEYS.search(name)
     return column if numbered or kind in (pa.string(), pa.large_string(), pa.null()) else None
 
 

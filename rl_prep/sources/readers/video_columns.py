@@ -1,5 +1,6 @@
 """The columns of all the tables beside videos: a sample of each, and the keys that its lists name."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,8 @@ from rl_prep.core.messages import natural
 from rl_prep.sources.files.arrow_values import is_list, to_numpy
 from rl_prep.sources.files.key_lists import MOST_KEYS, as_key_lists, keys_in, multi_hot
 from rl_prep.sources.readers.source import SAMPLE_ROWS
+
+_NUMBER = re.compile(r"(?i)\s*[-+]?([\d.,]*\d[\d.,]*(e[-+]?\d+)?|nan|inf)\s*")
 
 
 def as_steps(name: str, values: Any, keys: Mapping[str, Sequence[str]]) -> Array:
@@ -31,7 +34,6 @@ class Column:
     tables: int = 0  # how many have it
     lengths: set[int] = field(default_factory=set)  # of its lists
     keys: set[str] | None = field(default_factory=set)  # None once it cannot be lists of keys
-    has_words: bool = False
     _table: str = ""
 
     def add(self, table: str, values: Any) -> None:
@@ -51,12 +53,11 @@ class Column:
             self.keys = None
             return
         found = pc.unique(keys_in(lists)).drop_null().to_pylist()
-        self.has_words |= bool(found) and not pa.types.is_integer(lists.type.value_type)
         self.keys = self.keys.union(found) if len(self.keys.union(found)) <= MOST_KEYS else None
 
     def take_keys(self, other: "Column") -> None:
         if self.keys is not None and other.keys:
-            self.keys, self.has_words = self.keys | other.keys, self.has_words or other.has_words
+            self.keys |= other.keys
             self.lengths |= other.lengths
 
     @property
@@ -66,8 +67,9 @@ class Column:
     @property
     def key_order(self) -> list[str]:
         """Nothing for other columns. Numbers that are always equally many are a vector, perhaps multi-hot already."""
-        holds_keys = self.has_words or len(self.lengths) > 1 or self.lengths == {1}
-        return sorted(sorted(self.keys), key=natural) if self.keys and holds_keys else []
+        keys = sorted(sorted(self.keys or ()), key=natural)
+        is_vector = len(self.lengths) == 1 and all(map(_NUMBER.fullmatch, keys))
+        return [] if is_vector and (len(keys), self.lengths) != (1, {1}) else keys
 
 
 class Columns(dict[str, Column]):

@@ -262,3 +262,11 @@ def test_a_sample_video_does_not_cost_a_table_its_episodes(video, source):
     save_video(source / video, EPISODES[0].frames)
     store = get(source)
     assert read_manifest(store).store.episodes == 3 and video in left_out(store)
+
+
+def test_numbers_saved_as_text_are_no_keys(source):
+    rows = [{"action": ["0.5", str(step)], "buttons": [1.0] * step} for step in range(2)]
+    save_video(save_rows(source / "a.jsonl", rows).with_suffix(".mp4"), EPISODES[1].frames)
+    with pytest.raises(RlPrepError, match="'action' does not hold numbers"):
+        get(source)
+    assert values(get(source, column="action=buttons"), "buttons") == [0, 1]
