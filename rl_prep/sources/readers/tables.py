@@ -19,7 +19,7 @@ from rl_prep.sources.readers.table_samples import TableSample, head, sample_tabl
 __all__ = ["StepTable", "TableSample", "head", "pictures", "sample_tables", "table_units"]
 
 FRAME_ROWS = 64
-_ABSOLUTE = re.compile(r"([A-Za-z]:)?[/\\]")
+_ABSOLUTE = re.compile(r"([A-Za-z]:|~)?[/\\]")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,139 @@
+"""Finding the tables that belong to folders of numbered pictures."""
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from rl_prep.core.arrays import Array
+from rl_prep.core.errors import DataError
+from rl_prep.core.messages import count, listing, natural
+from rl_prep.sources.files.errors import reading
+from rl_prep.sources.files.tables import as_arrays
+from rl_prep.sources.files.text_options import TextOptions
+from rl_prep.sources.places.base import Files
+from rl_prep.sources.readers.picture_episodes import PictureEpisode
+from rl_prep.sources.readers.picture_names import Parts
+from rl_prep.sources.readers.picture_tables import Table, joined, table_parts
+
+_SHARD = re.compile(r"\d-of-\d|(^|/)(part|shard|file|train)[-_]?\d+\.")
+
+
+def last_number(text: str) -> int | None:
+    found = re.search(r"(?<!\d)(\d{1,18})\D*$", text)
+    return int(found[1]) if found else None
+
+
+def own_numbers(labels: Sequence[str]) -> list[int] | None:
+    """The last number of each label, if each has its own."""
+    numbers = [number for number in map(last_number, labels) if number is not None]
+    return numbers if len(set(numbers)) == len(labels) else None
+
+
+def family(name: str) -> str:
+    return re.sub(r"\d+", "0", name)
+
+
+def families(files: Iterable[str]) -> list[Table]:
+    """Files that differ only in their numbers are one table."""
+    found = defaultdict(list)
+    for name in files:
+        found[family(name)].append(name)
+    return [tuple(names) for names in found.values()]
+
+
+def own_tables(episodes: Sequence[Parts], tables: Sequence[str]) -> dict[Parts, list[str]]:
+    """The tables that are in an episode's folder, have its name, or have its number."""
+    common = set.intersection(*map(set, episodes))
+    by_name, owned = defaultdict(list), defaultdict(list)
+    for episode in filter(None, episodes):
+        by_name[episode[-1]].append(episode)
+    loose = []
+    for name in tables:
+        *folders, stem = re.sub(r"(?i)\.[a-z]+(\.(gz|bz2|zst|lz4))?$", "", name).split("/")
+        starts = [stem[: found.start()] for found in re.finditer(r"[-_.]\D+$", stem)]  # as in episode_1_actions.csv
+        parts = [*folders, stem, *starts]
+        near = (episode for part in parts for episode in by_name.get(part, ()))
+        if owner := next((episode for episode in near if set(episode) - common <= set(parts)), None):
+            owned[owner].append(name)
+        else:
+            loose.append(name)
+    numbers = own_numbers(["/".join(episode) for episode in episodes])
+    by_number: dict[int | None, Parts] = dict(zip(numbers or (), episodes, strict=False))
+    for alike in families(name for name in loose if not _SHARD.search(name)):
+        found = {name: by_number.get(last_number(posixpath.splitext(name)[0])) for name in alike}
+        if 2 * len(set(found.values()) - {None}) > len(episodes) > 1:
+            for name, owner in found.items():
+                owned[owner or ()].append(name)
+    owned.pop((), None)
+    return dict(owned)
+
+
+class SharedTable:
+    """A table of many episodes, and which of its rows each has."""
+
+    def __init__(self, files: Files, table: Table, column: str, text: TextOptions) -> None:
+        self.table, self._starts = table, [0]
+        files.get(table)
+        pieces: dict[str, list[Array]] = defaultdict(list)
+        for name in table:
+            with reading(name):
+                ids = joined(list(table_parts(files.root, (name,), text, [column]))).get(column)
+                if ids is None or ids.null_count:
+                    raise DataError(f"{name} has rows without {column!r}, so their pictures are not known. Repair it.")
+                labels, codes = np.unique(as_arrays({column: ids})[column].reshape(len(ids)), return_inverse=True)
+            places = np.split(self._starts[-1] + np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
+            for label, own in zip(labels.tolist(), places, strict=True):
+                pieces[str(label).strip().removesuffix(".0")].append(own)
+            self._starts.append(self._starts[-1] + len(ids))
+        self.rows = {label: np.concatenate(pieces[label]) for label in sorted(pieces, key=natural)}
+        self.length = self._starts[-1]
+
+    def with_rows(self, episode: PictureEpisode, label: str) -> PictureEpisode:
+        return with_rows(episode, self.table, self._starts, self.rows[label])
+
+    def labels_of(self, episodes: Sequence[Parts]) -> dict[Parts, str]:
+        """The table's id for each folder that it has: the folder's name or path, or else its number."""
+        found = {
+            episode: label
+            for episode in episodes
+            for label in ("/".join(episode[start:]) for start in reversed(range(len(episode))))
+            if label in self.rows
+        }
+        if found and len(set(found.values())) == len(found):
+            return found
+        labels = dict(zip(own_numbers(list(self.rows)) or (), self.rows, strict=False))
+        numbers = own_numbers(["/".join(episode) for episode in episodes]) or ()
+        return {episode: labels[number] for episode, number in zip(episodes, numbers, strict=False) if number in labels}
+
+    def cut(self, whole: PictureEpisode) -> list[PictureEpisode]:
+        """The episodes of one folder whose pictures are numbered through, as the table's rows are."""
+        for pictures in whole.pictures.values():
+            if len(pictures) - self.length not in (0, 1):
+                raise DataError(
+                    f"{whole.folder} has {count(len(pictures), 'picture')}, but {listing(self.table, 2)} has "
+                    f"{count(self.length, 'row')}. Give each row a picture, or leave the pictures out with --ignore."
+                )
+        episodes = []
+        for id, label in zip(own_numbers(list(self.rows)) or range(len(self.rows)), self.rows, strict=True):
+            rows = self.rows[label].tolist()
+            places = rows + [self.length] * (rows[-1] == self.length - 1)
+            own = {name: [found[at] for at in places if at < len(found)] for name, found in whole.pictures.items()}
+            episodes.append(self.with_rows(replace(whole, id=id, pictures=own), label))
+        return episodes
+
+    def check_complete(self, labels: Mapping[Parts, str]) -> None:
+        if lacking := sorted(self.rows.keys() - set(labels.values()), key=natural):
+            raise DataError(
+                f"{listing(self.table, 2)} has {count(len(self.rows[lacking[0]]), 'row')} for episode {lacking[0]}, "
+                "which has 0 pictures. Add its folder, or choose the others with --episodes."
+            )
+
+
+def with_rows(episode: PictureEpisode, table: Table, starts: Sequence[int], rows: Array) -> PictureEpisode:
+    """The episode with these rows of a table whose files begin at `starts`. It keeps only the files that it needs."""
+    first, last = np.searchsorted(starts, rows[[0, -1]], side="right") - 1
+    return replace(episode, shared=table[first : last + 1], rows=rows - starts[first])

@@ -1,0 +1,204 @@
+"""Folders of numbered pictures, tables of paths, and Donkey Car tubs."""
+
+import json
+import shutil
+
+import numpy as np
+import oracle
+import pytest
+from episodes import encode, everything, frame, make_episodes, read_off
+from writers import step_rows
+from writers_pictures import save, save_rows, write_pictures
+
+from rl_prep import RlPrepError, Transitions, Windows, fetch
+
+EPISODES = make_episodes((3, 1, 11))
+STATES = [[episode.id, step] for episode in EPISODES for step in range(episode.steps + 1)]
+
+
+@pytest.fixture
+def source(tmp_path):
+    return tmp_path / "source"
+
+
+def fetched(source, **options):
+    return fetch(source, source.parent / "store", overwrite=True, **options)
+
+
+def shown(store, **options):
+    """Each row's [episode, step] by its pixels, and by the store."""
+    batch = everything(store, Windows(context=0, **options))
+    return read_off(batch["pixel_values"][:, 0]), np.stack([batch["episode"], batch["step"]], 1).tolist()
+
+
+def manifest(store):
+    return json.loads((store / "manifest.json").read_text())
+
+
+def cameras(store):
+    return [camera["name"] for camera in manifest(store)["store"]["cameras"]]
+
+
+@pytest.mark.parametrize(
+    ("picture", "table"),
+    [
+        ("episode_{e}/{t}.png", "episode_{e}/steps.csv"),
+        ("data/run{e}/rgb/frame_{t:04}.png", "data/run{e}.jsonl"),
+        ("frames/{e:03}/img{t}.png", "labels/actions_{e}.parquet"),
+        ("traj{e}/images0/im_{t}.png", "traj{e}/data.json"),
+        ("images/episode_{e}/{t}.png", "steps.parquet"),
+        ("ep{e}_step{t}.png", "steps.json"),
+        ("frames/{e}_{t}.png", "steps.jsonl"),
+    ],
+)
+def test_pictures_meet_their_rows(picture, table, source):
+    store = fetched(write_pictures(source, EPISODES, picture, table))
+    oracle.check(everything(store, Transitions()), oracle.transitions(EPISODES, None))
+    assert manifest(store)["store"]["alignment"] == "from"
+
+
+@pytest.mark.parametrize(
+    ("picture", "names"),
+    [
+        ("episode_{e}/{c}/{t}.png", ["gopro", "zed"]),
+        ("{c}/episode_{e}/{t}.png", ["gopro", "zed"]),
+        ("videos/{c}/{e}/{t}.png", ["cam0", "cam1"]),
+        ("{e}/{c}_{t}.png", ["cam0", "cam1"]),
+        ("{e}/frame_{t}_{c}.png", ["left", "right"]),
+    ],
+)
+def test_cameras_are_told_from_episodes(picture, names, source):
+    store = fetched(write_pictures(source, EPISODES, picture, None, names))
+    assert cameras(store) == names
+    assert shown(store, obs=names[0]) == (STATES, STATES)
+
+
+def test_tasks_are_no_cameras_and_splits_are_kept_apart(source):
+    for folder, episode in (("train/lift", 0), ("train/push", 1), ("val/lift", 2)):
+        for step in range(3):
+            save(source / f"{folder}/episode_0/{step}.png", encode(frame(episode, step)))
+    assert shown(fetched(source)) == ([[episode, step] for episode in (0, 1) for step in range(3)],) * 2
+    assert shown(fetched(source, split="val"))[0] == [[2, 0], [2, 1], [2, 2]]
+
+
+@pytest.mark.parametrize("without", [(), ("episode_id",), ("episode_id", "step")])
+def test_one_flat_folder_is_cut_by_its_table(without, source):
+    episodes = make_episodes((3, 2, 11))
+    rows = step_rows(episodes)
+    for number, row in enumerate(rows, 1):
+        save(source / f"frames/{number}.png", row.pop("frame"))
+    save_rows(source / "log.csv", [{name: row[name] for name in row if name not in without} for row in rows])
+    oracle.check(everything(fetched(source), Transitions()), oracle.transitions(episodes, "last"))
+
+
+def test_shuffled_rows_and_a_file_for_each_step(source):
+    write_pictures(source, EPISODES, table=None)
+    rows = step_rows(EPISODES, frames=False)
+    save_rows(source / "steps.csv", rows[::2] + rows[1::2])
+    oracle.check(everything(fetched(source), Transitions()), oracle.transitions(EPISODES, None))
+    (source / "steps.csv").unlink()
+    for row in rows:
+        save(source / f"episode_{row.pop('episode_id')}/{row.pop('step')}.json", json.dumps(row))
+    oracle.check(everything(fetched(source), Transitions()), oracle.transitions(EPISODES, None))
+    (source / "episode_2/4.json").unlink()
+    with pytest.raises(RlPrepError, match=r"episode_2 has 12 pictures.* 10 rows"):
+        fetched(source)
+
+
+@pytest.mark.parametrize(
+    ("gone", "message"),
+    [
+        (["episode_2/a/5.png", "episode_2/b/5.png"], r"gap.*episode_2/a/6.png follows episode_2/a/4.png"),
+        (["episode_2/*/1[01].png"], r"episode_2 has 10 pictures, but episode_2/steps.csv has 11 rows"),
+        (["episode_2/b/11.png"], r"episode_2 has 12 pictures of the camera 'a', but 11 of 'b'"),
+        (["episode_2/a/0.png", "episode_2/b/11.png"], "begin at different numbers"),
+        (["episode_2/steps.csv"], "episode_2 has 12 pictures, but 0 rows"),
+        (["episode_2/*/*.png"], "episode_2/steps.csv.*0 pictures"),
+    ],
+)
+def test_a_mismatch_is_named(gone, message, source):
+    write_pictures(source, EPISODES, "episode_{e}/{c}/{t}.png", cameras="ab")
+    for path in [path for pattern in gone for path in source.glob(pattern)]:
+        path.unlink()
+    with pytest.raises(RlPrepError, match=message):
+        fetched(source)
+    assert manifest(fetched(source, episodes="0-1"))["store"]["rows"] == 6
+
+
+def test_time_stamps_are_sorted_with_a_warning(source, said):
+    for step, time in enumerate(["1700000000.25", "1700000000.5", "1700000001.0"]):
+        save(source / f"{time}.png", encode(frame(0, step)))
+    assert shown(fetched(source))[0] == [[0, 0], [0, 1], [0, 2]]
+    assert "do not go up by one" in said()
+
+
+def test_bytes_are_kept_depth_is_named_and_damage_too(source, said):
+    for step in range(3):
+        save(source / f"run/{step}.jpg", encode(frame(0, step), "JPEG"))
+        save(source / f"run/depth_{step}.png", encode(np.full((4, 4), 900, np.uint16)))
+    store = fetched(source)
+    assert cameras(store) == ["image"] and "Leaving out depth: more than 8 bits" in said()
+    assert next(store.rglob("*.images")).read_bytes().startswith((source / "run/0.jpg").read_bytes())
+    save(source / "run/1.jpg", b"no picture")
+    with pytest.raises(RlPrepError, match=r"Cannot decode run/1\.jpg"):
+        fetched(source)
+
+
+@pytest.mark.parametrize("strays", ["assets/{}.png", "figure{}.png", "img/{}.png", "images/episode_{}.png"])
+def test_stray_pictures_leave_a_table_as_it_is(strays, source):
+    save_rows(source / "steps.csv", step_rows(EPISODES, frames=False))
+    alone = manifest(fetched(source))["store"]
+    for number in range(3):
+        save(source / strays.format(number), encode(frame(0, number)))
+    assert manifest(fetched(source))["store"] == alone
+
+
+def test_a_link_out_of_the_data_set_is_refused(source):
+    write_pictures(source, EPISODES[:1])
+    shutil.move(source / "episode_0/2.png", source.parent / "secret.png")
+    (source / "episode_0/2.png").symlink_to(source.parent / "secret.png")
+    with pytest.raises(RlPrepError, match="leads outside"):
+        fetched(source)
+
+
+def test_the_hub_gives_only_the_chosen_episodes_and_camera(source, hub):
+    hub.publish("lab/set", write_pictures(source, EPISODES, "episode_{e}/{c}/{t}.png", cameras="ab"))
+    store = fetch("lab/set", source.parent / "store", episodes="1-2", max_episodes=1, camera=["a"])
+    assert shown(store)[0] == [[1, 0], [1, 1]]
+    assert sorted(hub.downloads) == ["episode_1/a/0.png", "episode_1/a/1.png", "episode_1/steps.csv"]
+
+
+@pytest.mark.parametrize("prefix", [" IMG/", "C:\\Users\\me\\IMG\\", " /home/me/IMG/", "\\\\nas\\IMG\\", "~/run/IMG/"])
+def test_paths_of_another_machine_are_found_by_their_tail(prefix, source):
+    for step in range(2):
+        save(source / f"IMG/{step}.png", encode(frame(0, step)))
+    save(source / "log.csv", f"action,center\n0,{prefix}1.png\n1,{prefix}0.png\n")
+    assert shown(fetched(source))[0] == [[0, 1], [0, 0]]
+
+
+def test_a_tub_is_cut_at_deleted_records_sessions_and_pauses(source, hub):
+    places = [(0, 0), (0, 1), (9, 9), (1, 0), (1, 1), (1, 2), (2, 0), (2, 1), (3, 0), (3, 1)]
+    records = [
+        {
+            "_index": index,
+            "_session_id": f"24-01-01_{int(index >= 6)}",
+            "_timestamp_ms": 1_700_000_000_000 + 50 * index + 5000 * (index >= 8),
+            "cam/image_array": f"{index}_cam_image_array_.jpg",
+            "user/angle": index / 16 if index >= 4 else 0,
+            "user/mode": "user",
+            "user/throttle": 0.5,
+        }
+        for index in range(len(places))
+    ]
+    for record, place in zip(records, places, strict=True):
+        save(source / "tub/images" / record["cam/image_array"], encode(frame(*place), "JPEG"))
+    for number, part in enumerate((records[:4], records[4:], [])):
+        save(source / f"tub/catalog_{number}.catalog", "".join(json.dumps(record) + "\n" for record in part))
+    save(source / "tub/manifest.json", '["cam/image_array"]\n["image_array"]\n{}\n{}\n{"deleted_indexes": [2]}\n')
+    store, kept = fetched(source), [list(place) for place in places if place != (9, 9)]
+    assert shown(store) == (kept, kept)
+    actions = everything(store, Transitions())["actions"].tolist()
+    assert actions == [[records[index]["user/angle"], 0.5] for index in (0, 3, 4, 6, 8)]
+    hub.publish("lab/tub", source)
+    fetch("lab/tub", source.parent / "first", max_episodes=1)
+    assert sum(name.endswith(".jpg") for name in hub.downloads) == 2
