@@ -1,105 +1,26 @@
 """Folders of numbered pictures, with or without tables. Row i belongs to picture i."""
 
-import posixpath
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from rl_prep.core.errors import DataError, OptionError
+from rl_prep.core.errors import DataError
 from rl_prep.core.messages import count, listing
 from rl_prep.core.progress import note
 from rl_prep.sources.account import leave_out
 from rl_prep.sources.files.errors import reading
 from rl_prep.sources.files.frames import is_camera
 from rl_prep.sources.files.kinds import TABLE_KINDS, kind_of_name
-from rl_prep.sources.files.tables import Columns, as_arrays, table_batches
-from rl_prep.sources.files.text_options import TextOptions
+from rl_prep.sources.files.tables import Columns, as_arrays
 from rl_prep.sources.formats import donkey_tubs
-from rl_prep.sources.places.splits import select_split
 from rl_prep.sources.readers.picture_episodes import PictureEpisode
-from rl_prep.sources.readers.picture_names import Parts, numbered_pictures, sort_pictures
 from rl_prep.sources.readers.picture_numbers import check_numbers
-from rl_prep.sources.readers.picture_pairs import SharedTable, families, family, own_numbers, own_tables
+from rl_prep.sources.readers.picture_pairs import SharedTable, family, own_numbers
 from rl_prep.sources.readers.picture_source import chosen_episodes, picture_source, with_chosen_cameras
-from rl_prep.sources.readers.picture_tables import Table, lists_of, row_count
+from rl_prep.sources.readers.picture_survey import FEW, NAMES_SPLIT, PictureSurvey
+from rl_prep.sources.readers.picture_tables import Table, lists_of
 from rl_prep.sources.readers.source import Source
 from rl_prep.sources.readers.survey import Survey
 from rl_prep.sources.readers.table_samples import head
 from rl_prep.sources.roles import FLAGS
-
-_FEW = 8  # pictures beside a much longer table, which only illustrate it
-_SPLIT = re.compile(r"(?<![a-z])(train|val|dev|test|eval)")
-
-
-def _pictures(survey: Survey) -> list[str]:
-    """Those of the chosen split. Where only the tables are split, they decide."""
-    pictures = numbered_pictures(survey.files.sizes)
-    if not pictures or (survey.kind and not any(map(_SPLIT.search, pictures))):
-        return pictures
-    try:
-        return select_split(survey.files, pictures, survey.options)
-    except OptionError:
-        if survey.kind:
-            return pictures
-        raise
-
-
-def _episodes(pictures: Sequence[str], tables: Sequence[str]) -> dict[Parts, PictureEpisode]:
-    found = sort_pictures(pictures)
-    if len(found) > 1:
-        found.pop((), None)  # pictures that lie beside the episodes' folders
-    owned = own_tables(list(found), tables) if len(found) > 1 else {}
-    ids = own_numbers(["/".join(parts) for parts in found]) or range(len(found))
-    episodes = {}
-    for id, (parts, cameras) in zip(ids, found.items(), strict=True):
-        own = {camera: [name for _, name in numbered] for camera, numbered in cameras.items()}
-        folder = posixpath.commonpath([posixpath.dirname(names[0]) for names in own.values()])
-        folder = folder if not parts or parts[-1] in folder else "/".join(parts)
-        episodes[parts] = PictureEpisode(id, folder or "The top folder", own, families(owned.get(parts, ())))
-    return episodes
-
-
-@dataclass(frozen=True)
-class _Found:
-    """The pictures by episode, each with its own tables, and the other tables with their first rows."""
-
-    survey: Survey
-    episodes: dict[Parts, PictureEpisode]
-    loose: dict[Table, Columns]
-
-    @classmethod
-    def of(cls, survey: Survey) -> "_Found":
-        pictures = _pictures(survey)
-        tables = survey.data_files if pictures and survey.kind else []
-        episodes = _episodes(pictures, tables)
-        owned = {name for episode in episodes.values() for name in episode.files}
-        loose = families(name for name in tables if name not in owned) if episodes else []
-        if len(pictures) <= _FEW < len(loose):
-            return cls(survey, {}, {})
-        text = TextOptions.of(survey.options)
-        return cls(survey, episodes, {table: head(survey.files, table[0], text) for table in loose})
-
-    @property
-    def text(self) -> TextOptions:
-        return TextOptions.of(self.survey.options)
-
-    def column(self, table: Table, *roles: str) -> str | None:
-        columns = [*self.loose[table], *lists_of(self.loose[table])]
-        return next((name for name in columns if self.text.role(name) in roles), None)
-
-    @property
-    def main(self) -> Table | None:
-        """The table of steps among the loose ones. A JSON file of one object without lists only describes the set."""
-        tables = [table for table, rows in self.loose.items() if row_count(rows) + len(table) > 2 or lists_of(rows)]
-        sizes = self.survey.files.sizes
-        return max(tables, key=lambda table: (bool(self.column(table, "action")), sizes[table[0]]), default=None)
-
-    def steps_in(self, table: Table) -> int:
-        """Judged by the table's first file."""
-        rows = 0
-        for size, columns in table_batches(self.survey.files.path(table[0]), table[0], None, self.text):
-            rows += max([size, *map(len, lists_of(columns).values())]) if size == 1 and len(table) == 1 else size
-        return rows * len(table)
 
 
 def _has_frames(name: str, columns: Columns) -> bool:
@@ -107,19 +28,19 @@ def _has_frames(name: str, columns: Columns) -> bool:
         return any(is_camera(*pair) for own in (columns, lists_of(columns)) for pair in as_arrays(own).items())
 
 
-def _fit_own_tables(found: _Found) -> bool:
+def _fit_own_tables(found: PictureSurvey) -> bool:
     """Whether the first episodes that have tables show the pictures to be their frames."""
     options, paired = found.survey.options, [episode for episode in found.episodes.values() if episode.tables]
     chosen = options.choose([episode.id or 0 for episode in paired], strict=False)
     for episode in [paired[place] for place in chosen[:3]] or paired[:1]:
         if any(_has_frames(own[0], head(found.survey.files, own[0], found.text)) for own in episode.tables):
             return False
-        if episode.length > _FEW or 2 * episode.length >= max(map(found.steps_in, episode.tables)):
+        if episode.length > FEW or 2 * episode.length >= max(map(found.steps_in, episode.tables)):
             return 2 * len(paired) >= len(found.episodes) or not found.main
     return False
 
 
-def _fit_one_table(found: _Found, table: Table) -> bool:
+def _fit_one_table(found: PictureSurvey, table: Table) -> bool:
     pictures = sum(episode.length for episode in found.episodes.values())
     column = found.column(table, "episode")
     if len(found.episodes) > 1 and not column:
@@ -137,7 +58,7 @@ def recognises(survey: Survey) -> bool:
         return True
     if survey.kind not in (None, *TABLE_KINDS) or (survey.kind and survey.options.roles.get("frames") == []):
         return False
-    found = _Found.of(survey)
+    found = PictureSurvey.of(survey)
     if not found.episodes or any(_has_frames(table[0], rows) for table, rows in found.loose.items()):
         return False
     if any(episode.tables for episode in found.episodes.values()):
@@ -145,14 +66,14 @@ def recognises(survey: Survey) -> bool:
     return not (table := found.main) or _fit_one_table(found, table)
 
 
-def _shared_table(found: _Found) -> SharedTable | None:
+def _shared_table(found: PictureSurvey) -> SharedTable | None:
     if not ((table := found.main) and (column := found.column(table, "episode"))):
         return None
     alike = [name for other, rows in found.loose.items() if rows.keys() == found.loose[table].keys() for name in other]
     return SharedTable(found.survey.files, tuple(alike), column, found.text)
 
 
-def _in_one_folder(found: _Found, whole: PictureEpisode) -> list[PictureEpisode]:
+def _in_one_folder(found: PictureSurvey, whole: PictureEpisode) -> list[PictureEpisode]:
     """All the tables are this folder's, and may say that it holds several episodes."""
     if (shared := _shared_table(found)) and len(shared.rows) > 1:
         labels = shared.labels_of(list(found.episodes))
@@ -163,7 +84,7 @@ def _in_one_folder(found: _Found, whole: PictureEpisode) -> list[PictureEpisode]
     return [replace(whole, id=None if is_cut else whole.id, tables=list(found.loose))]
 
 
-def _with_tables(found: _Found) -> list[PictureEpisode]:
+def _with_tables(found: PictureSurvey) -> list[PictureEpisode]:
     episodes, must_be_whole = list(found.episodes.values()), found.survey.options.episodes is None
     if len(episodes) == 1:
         return _in_one_folder(found, episodes[0])
@@ -185,7 +106,7 @@ def _with_tables(found: _Found) -> list[PictureEpisode]:
 
 def _of_this_split(survey: Survey, episodes: list[PictureEpisode]) -> list[PictureEpisode]:
     """Where the tables are split and the pictures are not, an episode without rows is in another split."""
-    split = {name for name in survey.files.sizes if _SPLIT.search(name) and kind_of_name(name) in TABLE_KINDS}
+    split = {name for name in survey.files.sizes if NAMES_SPLIT.search(name) and kind_of_name(name) in TABLE_KINDS}
     if survey.kind and split - set(survey.data_files):
         return [episode for episode in episodes if episode.files] or episodes
     return episodes
@@ -194,7 +115,7 @@ def _of_this_split(survey: Survey, episodes: list[PictureEpisode]) -> list[Pictu
 def open_source(survey: Survey) -> Source:
     if donkey_tubs.recognises(survey):
         return donkey_tubs.open_source(survey)
-    files, options, found = survey.files, survey.options, _Found.of(survey)
+    files, options, found = survey.files, survey.options, PictureSurvey.of(survey)
     every = _of_this_split(survey, _with_tables(found))
     episodes, cameras = with_chosen_cameras(files, chosen_episodes(every, options), options)
     if any(each.files for each in every) and (bare := [each for each in episodes if each.pictures and not each.files]):

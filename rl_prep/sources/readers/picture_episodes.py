@@ -96,8 +96,8 @@ class PictureReader(Reader):
         values = values[np.append(np.arange(len(values)), -1)]
         if values.dtype.kind in "biuf" and name == self.layout.role("step"):
             values[-1] += 1
-        elif values.dtype.kind in "biuf" and not any(name in self.layout.roles.get(role, ()) for role in KEYS):
-            values[-1] = 0
+        elif not any(name in self.layout.roles.get(role, ()) for role in KEYS):
+            values[-1] = None if values.dtype == object else 0
         return values
 
     def _starts(self, columns: Mapping[str, Array], rows: int, steps: int) -> Array:

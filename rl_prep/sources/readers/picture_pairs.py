@@ -105,7 +105,8 @@ class SharedTable:
         }
         if found and len(set(found.values())) == len(found):
             return found
-        labels = dict(zip(own_numbers(list(self.rows)) or (), self.rows, strict=False))
+        numbered = [label for label in self.rows if last_number(label) is not None]
+        labels = dict(zip(own_numbers(numbered) or (), numbered, strict=False))
         numbers = own_numbers(["/".join(episode) for episode in episodes]) or ()
         return {episode: labels[number] for episode, number in zip(episodes, numbers, strict=False) if number in labels}
 

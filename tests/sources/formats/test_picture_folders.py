@@ -125,6 +125,16 @@ def test_a_mismatch_is_named(gone, message, source):
     assert manifest(fetched(source, episodes="0-1"))["store"]["rows"] == 6
 
 
+def test_tables_lie_side_by_side_and_a_document_describes_the_episode(source):
+    write_pictures(source, EPISODES[:1], table=None)
+    save(source / "episode_0/actions.csv", "action\n5\n6\n7\n")
+    save(source / "episode_0/states.csv", "state\n0.5\n1.5\n2.5\n3.5\n")
+    save(source / "episode_0/about.json", '{"level": 9}')
+    batch = everything(fetched(source), Transitions(obs="state", keep="level"))
+    assert batch["actions"].tolist() == [5, 6, 7] and batch["level"].tolist() == [9, 9, 9]
+    assert batch["next_observations"].flatten().tolist() == [1.5, 2.5, 3.5]
+
+
 def test_time_stamps_are_sorted_with_a_warning(source, said):
     for step, time in enumerate(["1700000000.25", "1700000000.5", "1700000001.0"]):
         save(source / f"{time}.png", encode(frame(0, step)))
