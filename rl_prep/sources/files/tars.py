@@ -33,7 +33,7 @@ def _array(data: bytes) -> Any:
 class _Samples(WebDataset):  # type: ignore[misc]
     """Without the library's other decoders, one of which calls torch.load."""
 
-    DECODERS = {kind: WebDataset.DECODERS[kind] for kind in _DECODED} | {"npy": _array}  # noqa: RUF012
+    DECODERS = {kind: WebDataset.DECODERS[kind] for kind in _DECODED} | {"npy": _array}
 
     @classmethod
     def of(cls, name: str, members: Iterator[tuple[str, io.BytesIO]]) -> Iterator[dict[str, Any]]:

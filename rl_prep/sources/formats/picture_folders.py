@@ -10,7 +10,6 @@ from rl_prep.sources.files.errors import reading
 from rl_prep.sources.files.frames import is_camera
 from rl_prep.sources.files.kinds import TABLE_KINDS, kind_of_name
 from rl_prep.sources.files.tables import Columns, as_arrays
-from rl_prep.sources.formats import donkey_tubs
 from rl_prep.sources.readers.picture_episodes import PictureEpisode
 from rl_prep.sources.readers.picture_numbers import check_numbers
 from rl_prep.sources.readers.picture_pairs import SharedTable, family, own_numbers
@@ -54,8 +53,6 @@ def _fit_one_table(found: PictureSurvey, table: Table) -> bool:
 
 def recognises(survey: Survey) -> bool:
     """Tables that have frames of their own, or far more rows than there are pictures, are read as tables."""
-    if donkey_tubs.recognises(survey):
-        return True
     if survey.kind not in (None, *TABLE_KINDS) or (survey.kind and survey.options.roles.get("frames") == []):
         return False
     found = PictureSurvey.of(survey)
@@ -113,8 +110,6 @@ def _of_this_split(survey: Survey, episodes: list[PictureEpisode]) -> list[Pictu
 
 
 def open_source(survey: Survey) -> Source:
-    if donkey_tubs.recognises(survey):
-        return donkey_tubs.open_source(survey)
     files, options, found = survey.files, survey.options, PictureSurvey.of(survey)
     every = _of_this_split(survey, _with_tables(found))
     episodes, cameras = with_chosen_cameras(files, chosen_episodes(every, options), options)

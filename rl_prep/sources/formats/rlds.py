@@ -15,8 +15,8 @@ from rl_prep.disk.images import is_image
 from rl_prep.sources.account import leave_out
 from rl_prep.sources.files.errors import reading
 from rl_prep.sources.files.frames import is_camera
-from rl_prep.sources.files.tfds_features import Feature, features_of
-from rl_prep.sources.files.tfds_records import Record
+from rl_prep.sources.files.tfds.features import Feature, features_of
+from rl_prep.sources.files.tfds.records import Record
 from rl_prep.sources.formats.rlds_shards import FEATURES, choose_folder, choose_split, choose_units, set_folders
 from rl_prep.sources.options import FetchOptions
 from rl_prep.sources.places.base import Files

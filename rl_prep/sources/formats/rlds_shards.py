@@ -14,7 +14,7 @@ from rl_prep.core.progress import note
 from rl_prep.sources.account import is_left_out, leave_out
 from rl_prep.sources.files.errors import reading
 from rl_prep.sources.files.kinds import kind_of_content, kind_of_name
-from rl_prep.sources.files.tfrecord import record_offsets
+from rl_prep.sources.files.tfds.tfrecord import record_offsets
 from rl_prep.sources.options import FetchOptions
 from rl_prep.sources.places.base import Files
 from rl_prep.sources.readers.source import Unit

@@ -15,7 +15,7 @@ from rl_prep.sources.account import leave_out
 from rl_prep.sources.files.arrays import Arrays
 from rl_prep.sources.files.frames import are_float_frames
 from rl_prep.sources.files.kinds import kind_of_name
-from rl_prep.sources.files.zarr_codecs import library
+from rl_prep.sources.files.zarr.codecs import library
 from rl_prep.sources.options import FetchOptions
 from rl_prep.sources.places.base import Files
 from rl_prep.sources.places.splits import select_split

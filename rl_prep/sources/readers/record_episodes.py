@@ -10,9 +10,9 @@ from rl_prep.core.errors import DataError
 from rl_prep.core.progress import warn
 from rl_prep.sources.files.arrays import Arrays
 from rl_prep.sources.files.errors import reading
-from rl_prep.sources.files.tfds_features import Feature
-from rl_prep.sources.files.tfds_records import Record
-from rl_prep.sources.files.tfrecord import read_record
+from rl_prep.sources.files.tfds.features import Feature
+from rl_prep.sources.files.tfds.records import Record
+from rl_prep.sources.files.tfds.tfrecord import read_record
 from rl_prep.sources.places.root import Root
 from rl_prep.sources.readers.arrays import block_rows
 from rl_prep.sources.readers.source import Block, Reader, Unit

@@ -13,8 +13,8 @@ from rl_prep.sources.files.arrays import Arrays, LazyArray, Unread
 from rl_prep.sources.files.errors import reading
 from rl_prep.sources.files.limits import check_array
 from rl_prep.sources.files.views import Stretch
-from rl_prep.sources.files.zarr_arrays import ZarrArray, why_unread
-from rl_prep.sources.files.zarr_keys import Folder, Keys, open_keys
+from rl_prep.sources.files.zarr.arrays import ZarrArray, why_unread
+from rl_prep.sources.files.zarr.keys import Folder, Keys, open_keys
 from rl_prep.sources.readers.array_files import end_flags
 from rl_prep.sources.readers.arrays import ArrayReader
 from rl_prep.sources.readers.bounded_episodes import BoundedEpisodes

@@ -7,7 +7,11 @@ import oracle
 import pytest
 import writers
 from episodes import EXAMPLES, encode, everything, make_episodes, read_off
+from writers_pictures import write_pictures
+from writers_rlds import write_rlds
+from writers_video import write_video_documents, write_video_tables
 from writers_webdataset import write_webdataset
+from writers_zarr import write_zarr
 
 from rl_prep import Critic, EpisodeDataset, Goals, RlPrepError, Transitions, Windows, fetch
 
@@ -35,6 +39,12 @@ FORMATS = {
     "lerobot 2.1 images": (partial(writers.write_lerobot, version="v2.1", codec=None), "last"),
     "lerobot 3.0": (partial(writers.write_lerobot, codec="av1"), "last"),
     "lerobot 3.0 images": (partial(writers.write_lerobot, codec=None), "last"),
+    "rlds": (write_rlds, None),
+    "zarr 2": (write_zarr, "last"),
+    "zarr 3 zip": (partial(write_zarr, version=3, zip=True), "last"),
+    "video with a table": (write_video_tables, None),
+    "video with a document": (write_video_documents, None),
+    "pictures": (write_pictures, None),
 }
 
 

@@ -10,7 +10,7 @@ from rl_prep.sources.formats.registry import read_source
 from rl_prep.sources.options import FetchOptions
 from rl_prep.sources.places.folder import LocalFiles
 read_source(LocalFiles(pathlib.Path(sys.argv[1]), None), FetchOptions())
-print(sorted({"av", "h5py", "huggingface_hub", "pyarrow", "torch"} & sys.modules.keys()))
+print(sorted({"av", "google.protobuf", "h5py", "huggingface_hub", "pyarrow", "torch", "zarr"} & sys.modules.keys()))
 """
 
 

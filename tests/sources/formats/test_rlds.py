@@ -116,7 +116,7 @@ def test_tensors_of_every_type_keep_their_values(encoding, tmp_path):
 
 @pytest.mark.parametrize("encoding", ["none", "zlib", "strings"])
 def test_frames_may_be_tensors(encoding, tmp_path, monkeypatch):
-    monkeypatch.setattr("rl_prep.sources.files.tf_example._PIECE_BYTES", 1001)
+    monkeypatch.setattr("rl_prep.sources.files.tfds.example._PIECE_BYTES", 1001)
     episodes = make_episodes([1, 7])
     spell = {
         "none": np.asarray,

@@ -13,9 +13,9 @@ from rl_prep.core.errors import DataError
 from rl_prep.core.messages import shape_text
 from rl_prep.sources.files.errors import reading
 from rl_prep.sources.files.npz import SINGLE_VALUE
-from rl_prep.sources.files.zarr_chunks import Chunks, Place, Shards
-from rl_prep.sources.files.zarr_codecs import check_claim, codecs_of, decode_image, is_image, library, refusal
-from rl_prep.sources.files.zarr_keys import Keys
+from rl_prep.sources.files.zarr.chunks import Chunks, Place, Shards
+from rl_prep.sources.files.zarr.codecs import check_claim, codecs_of, decode_image, is_image, library, refusal
+from rl_prep.sources.files.zarr.keys import Keys
 
 _MOST_CHUNK_BYTES = 1 << 30
 _WINDOW_BYTES = 128 << 20  # the most that is held of rows that span several chunks

@@ -11,8 +11,8 @@ from rl_prep.core.arrays import Array
 from rl_prep.core.errors import DataError
 from rl_prep.sources.files.arrays import LazyArray
 from rl_prep.sources.files.limits import MOST_ROW_BYTES, check_array
-from rl_prep.sources.files.tf_example import ValueList, parse_example
-from rl_prep.sources.files.tfds_features import Feature
+from rl_prep.sources.files.tfds.example import ValueList, parse_example
+from rl_prep.sources.files.tfds.features import Feature
 
 
 def _misfit(where: str, feature: Feature, problem: str) -> DataError:

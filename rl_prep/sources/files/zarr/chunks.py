@@ -9,8 +9,8 @@ import numpy as np
 from rl_prep.core.arrays import Array, Json
 from rl_prep.core.errors import DataError
 from rl_prep.core.messages import shell_word
-from rl_prep.sources.files.zarr_codecs import codecs_of, library
-from rl_prep.sources.files.zarr_keys import Keys, read_at_most
+from rl_prep.sources.files.zarr.codecs import codecs_of, library
+from rl_prep.sources.files.zarr.keys import Keys, read_at_most
 
 Place = Sequence[int]  # of a chunk in its array's grid
 

@@ -1,0 +1,1 @@
+"""The files of TensorFlow Datasets, in which RLDS is kept, read without TensorFlow."""
