@@ -13,6 +13,7 @@ from rl_prep.sources.account import is_left_out, leave_out
 from rl_prep.sources.options import FetchOptions
 from rl_prep.sources.places.base import Files
 from rl_prep.sources.readers.source import Source
+from rl_prep.sources.readers.zarr_listing import may_match_in_zip
 from rl_prep.sources.roles import FLAGS
 
 _NO_DATA = re.compile(r"(?i)(^|/)(readme|licen[cs]e|citation)[^/]*$|\.(md|py|ipynb|sh)$|^meta/.*stats\.jsonl?$")
@@ -28,7 +29,7 @@ def _matching(pattern: str, files: Iterable[str]) -> list[str]:
 def ignore(files: Files, patterns: Iterable[str]) -> None:
     matches = {pattern: _matching(pattern, files.sizes) for pattern in patterns}
     for pattern, found in matches.items():
-        if not found:
+        if not found and not may_match_in_zip(files, pattern):
             warn(f"--ignore {pattern!r} matches no file. The source has: {listing(files.sizes, 5)}.")
         leave_out("file", found, "ignored on request", warning=False)
         for name in found:
@@ -52,6 +53,7 @@ def _check_bounds(source: Source, unused: list[str]) -> None:
 
 
 def account_for_unused(source: Source, used: Collection[str], options: FetchOptions) -> None:
+    options.check_format(source.reader.layout.format)
     unused = [name for name in source.files.sizes if name not in used and not _NO_DATA.search(name)]
     _check_bounds(source, unused)
     unused = [name for name in unused if not is_left_out("file", name)]

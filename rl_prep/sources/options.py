@@ -87,6 +87,16 @@ class FetchOptions(RunOptions):
     )
     fps: float | None = option(None, "Steps a second. Default: what the source says.", float, low=1e-6)
     ignore: Sequence[str] = option((), "Files to leave out, such as 'renders/*' or '*.mp4'.", metavar="GLOB")
+    fill_missing: Sequence[str] = option(
+        (), "A zarr array whose missing chunks are read as its fill value.", metavar="NAME", since=2
+    )
+
+    def check_format(self, format: str) -> None:
+        """Refuse an option that is for another format."""
+        if self.fill_missing and not format.startswith("zarr"):
+            raise OptionError(
+                f"--fill-missing is for zarr buffers, but this source's format is {format}. Leave it out."
+            )
 
     @property
     def roles(self) -> dict[str, list[str]]:

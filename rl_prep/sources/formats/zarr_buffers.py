@@ -13,8 +13,11 @@ from rl_prep.core.messages import count, listing
 from rl_prep.core.progress import note, warn
 from rl_prep.sources.account import leave_out
 from rl_prep.sources.files.arrays import Arrays
+from rl_prep.sources.files.errors import reading
 from rl_prep.sources.files.frames import are_float_frames
 from rl_prep.sources.files.kinds import kind_of_name
+from rl_prep.sources.files.zarr.arrays import ZarrArray
+from rl_prep.sources.files.zarr.chunks import Place
 from rl_prep.sources.files.zarr.codecs import library
 from rl_prep.sources.options import FetchOptions
 from rl_prep.sources.places.base import Files
@@ -30,7 +33,7 @@ from rl_prep.sources.readers.zarr_episodes import (
     OpenBuffer,
     ZarrEpisodes,
     bounds_of,
-    chunk_keys,
+    chunks_of,
     cut,
     open_buffer,
     without_padding,
@@ -64,6 +67,16 @@ def recognises(survey: Survey) -> bool:
     return bool(own) and sum(sizes[name] for name in own) >= _MUCH_LARGER * others
 
 
+def _array_path(buffer: Buffer, name: str) -> str:
+    """An array may be named as its column is, by its path in the buffer, or by that in the source."""
+    described = buffer.described
+    paths = [path for path in described if path and not any(other.startswith(f"{path}/") for other in described)]
+    for spelling in (name, f"data/{name}", name.removeprefix(buffer.top)):
+        if spelling in paths:
+            return spelling
+    raise OptionError(f"--fill-missing {name!r} names no array of the buffer. It has: {listing(paths, 40)}.")
+
+
 def _buffers(files: Files, stores: dict[str, list[str]], options: FetchOptions) -> Iterator[Buffer]:
     packed = [name for name in stores if name.endswith(".zip") and name.removesuffix(".zip") in stores]
     leave_out("file", packed, "the folder of the same name is read instead", warning=False)
@@ -71,7 +84,8 @@ def _buffers(files: Files, stores: dict[str, list[str]], options: FetchOptions) 
     if len(chosen) > 1 or options.split or options.config:
         chosen = select_split(files, chosen, options)
     for store in chosen:
-        yield from buffers_in(files, store, stores[store], options.ignore)
+        for buffer in buffers_in(files, store, stores[store], options.ignore):
+            yield replace(buffer, filled=tuple(_array_path(buffer, name) for name in options.fill_missing))
 
 
 def _open(files: Files, buffer: Buffer, first_id: int, given: Roles, stack: ExitStack) -> _Part:
@@ -135,17 +149,26 @@ def _layout(part: _Part, places: list[int], options: FetchOptions) -> Layout:
     )
 
 
+def _say_filled(array: ZarrArray, chunks: list[Place]) -> None:
+    with reading(array.name):
+        missing = sum(not array.chunks.has(place) for place in chunks)
+    note(f"{array.name} lacks {missing:,} of {count(len(chunks), 'chunk')}, read as its fill value {array.fill_value}.")
+
+
 def _get_chunks(files: Files, part: _Part, places: list[int], layout: Layout) -> None:
     """All are looked for before any is downloaded."""
     wanted = {*layout.shapes, *layout.cameras, *layout.next_columns.values()}
-    keys = [
-        key
+    needed = {
+        array: chunks_of(array, len(part.arrays[name]), part.bounds, places)
         for name, array in part.opened.arrays.items()
-        if name in wanted or len(array) == len(part.ids)
-        for key in chunk_keys(array, len(part.arrays[name]), part.bounds, places)
-    ]
+        if name in wanted or name in part.bounds.names or len(array) == len(part.ids)
+    }
+    keys = [key for array, chunks in needed.items() for key in array.files(chunks)]
     if not part.buffer.archive:
         files.get(keys)
+    for array, chunks in needed.items():
+        if array.fills:
+            _say_filled(array, chunks)
 
 
 def _units(number: int, part: _Part, places: list[int]) -> list[Unit]:

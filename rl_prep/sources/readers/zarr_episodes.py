@@ -14,6 +14,7 @@ from rl_prep.sources.files.errors import reading
 from rl_prep.sources.files.limits import check_array
 from rl_prep.sources.files.views import Stretch
 from rl_prep.sources.files.zarr.arrays import ZarrArray, why_unread
+from rl_prep.sources.files.zarr.chunks import Place
 from rl_prep.sources.files.zarr.keys import Folder, Keys, open_keys
 from rl_prep.sources.readers.array_files import end_flags
 from rl_prep.sources.readers.arrays import ArrayReader
@@ -47,7 +48,7 @@ def open_buffer(folder: Folder, buffer: Buffer) -> Iterator[OpenBuffer]:
                 if reason := why_unread(metadata):
                     unread[name] = reason
                     continue
-                arrays[name] = array = ZarrArray(keys, key, metadata)
+                arrays[name] = array = ZarrArray(keys, key, metadata, path in buffer.filled)
             stack.callback(array.chunks.close)
             check_array(array.name, array.shape, array.dtype.itemsize, buffer.size)
         yield OpenBuffer((keys.prefix + buffer.top).rstrip("/") or "The buffer", keys, arrays, unread)
@@ -85,12 +86,12 @@ def cut(arrays: Arrays, bounds: Bounds, given: Roles) -> BoundedEpisodes:
     return BoundedEpisodes(arrays, bounds, end_flags(arrays, given), hold=False)
 
 
-def chunk_keys(array: ZarrArray, length: int, bounds: Bounds, places: list[int]) -> Iterator[str]:
-    """The files that hold some episodes of an array. `length` is without padding. One that is missing is an error."""
+def chunks_of(array: ZarrArray, length: int, bounds: Bounds, places: list[int]) -> list[Place]:
+    """The chunks that hold some episodes of an array. `length` is without padding."""
     each = next((each for each in (bounds.steps, bounds.steps + 1) if each.sum() == length), None)
     stops = np.cumsum(bounds.steps if each is None else each).tolist()
     spans = [(0, length)] if each is None else [(stops[at] - int(each[at]), stops[at]) for at in places]
-    return (array.chunks.existing_key(place) for span in spans for place in array.places(*span))
+    return list(dict.fromkeys(place for span in spans for place in array.places(*span)))
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ class Buffer:
     top: str  # its folder with a final slash, there or in the source; or nothing
     metadata: tuple[str, ...]  # the keys of its metadata files
     size: int
+    filled: tuple[str, ...] = ()  # the paths of the arrays whose missing chunks are read as their fill value
 
     @property
     def file(self) -> str:
@@ -57,6 +58,14 @@ def _members(files: Files, archive: str) -> dict[str, int]:
         return {item.filename: item.compress_size for item in zipped.infolist() if not is_hidden(item.filename)}
 
 
+def _local_members(files: Files, name: str) -> list[str]:
+    """A look into a zip that may never be read, so damage is no error here."""
+    path = files.path(name) if files.single else files.root.folder / name
+    with suppress(BadZipFile, OSError), ZipFile(path) as zipped:
+        return zipped.namelist()
+    return []
+
+
 def _is_zarr_zip(files: Files, name: str) -> bool:
     """A zip that does not say so in its name is opened only if that downloads nothing in vain."""
     if not name.lower().endswith(".zip"):
@@ -65,10 +74,7 @@ def _is_zarr_zip(files: Files, name: str) -> bool:
         return True
     if files.remote and not files.single:
         return False
-    path = files.path(name) if files.single else files.root.folder / name
-    with suppress(BadZipFile, OSError), ZipFile(path) as zipped:
-        return bool(tops(zipped.namelist()))
-    return False
+    return bool(tops(_local_members(files, name)))
 
 
 def find_stores(files: Files) -> dict[str, list[str]]:
@@ -77,10 +83,20 @@ def find_stores(files: Files) -> dict[str, list[str]]:
     return stores | {name: [name] for name in files.sizes if _is_zarr_zip(files, name)}
 
 
+def _matching(archive: str, keys: Iterable[str], patterns: Iterable[str]) -> set[str]:
+    globs = [f"*/{pattern.removeprefix('./').rstrip('/')}{below}" for pattern in patterns for below in ("", "/*")]
+    return {key for key in keys if any(fnmatchcase(f"/{archive}/{key}", glob) for glob in globs)}
+
+
+def may_match_in_zip(files: Files, pattern: str) -> bool:
+    """Whether a pattern of --ignore names something in a zipped buffer. None is downloaded to find that out."""
+    archives = [name for name in files.sizes if _is_zarr_zip(files, name)]
+    return any(files.remote or _matching(name, _local_members(files, name), [pattern]) for name in archives)
+
+
 def _not_ignored(archive: str, sizes: Mapping[str, int], patterns: Iterable[str]) -> dict[str, int]:
     """--ignore also names the arrays inside a zip."""
-    globs = [f"*/{pattern.removeprefix('./').rstrip('/')}{below}" for pattern in patterns for below in ("", "/*")]
-    ignored = {key for key in sizes if any(fnmatchcase(f"/{archive}/{key}", glob) for glob in globs)}
+    ignored = _matching(archive, sizes, patterns)
     folders = sorted(posixpath.dirname(key) for key in ignored if posixpath.basename(key) in _OF_ARRAYS)
     leave_out("array", folders, "ignored on request", warning=False)
     return {key: size for key, size in sizes.items() if key not in ignored}

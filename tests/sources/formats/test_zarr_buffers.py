@@ -92,24 +92,37 @@ def test_padding_is_left_out_but_ends_that_are_one_short_are_refused(tmp_path, s
     refused(save_zarr(source, FEW | {"meta/episode_ends": np.array([3, 5, 11])}), tmp_path, "accounts for 11 rows")
 
 
-def test_a_missing_chunk_is_named_and_only_matters_where_it_is_needed(tmp_path):
+def test_a_missing_chunk_is_named_and_only_matters_where_it_is_needed(tmp_path, said):
     source = write_zarr(tmp_path, EPISODES)
     (source / "data/img/1.0.0.0").unlink()
-    refused(source, tmp_path, r"chunk data/img/1\.0\.0\.0 is missing")
+    refused(source, tmp_path, r"chunk data/img/1\.0\.0\.0 is missing(?!.*fill-missing)")
     assert np.array_equal(frames_of(source, tmp_path, max_episodes=2), FRAMES[:5])
     (source / "data/img/0.0.0.0").unlink()
     assert EpisodeDataset(fetch(source, tmp_path / "a", column={"frames": "none"}))[11]["step"] == 6
-    assert EpisodeDataset(fetch(zipped(source), tmp_path / "b", ignore=["data/img"]))[11]["step"] == 6
+    assert EpisodeDataset(fetch(zipped(source), tmp_path / "b", ignore=["data/img", "lost"]))[11]["step"] == 6
+    assert "'lost' matches no file" in said() and "'data/img' matches no file" not in said()
 
 
 @pytest.mark.parametrize("settings", [{"chunks": (4,)}, {"chunks": (4,), "shards": (12,)}])
-def test_chunks_that_zarr_skipped_are_refused_with_a_remedy_that_works(settings, tmp_path):
-    source = save_zarr(tmp_path / "b.zarr", FEW | {"data/reward": np.eye(12)[11]}, 3, every=False, reward=settings)
-    refused(source, tmp_path, r"(?s)data/reward/c/. is missing.*write_empty_chunks")
-    with zarr.config.set({"array.write_empty_chunks": True}):
-        array = zarr.open_array(source / "data/reward")
-        array[:] = array[:]
-    assert np.array_equal(frames_of(source, tmp_path), FRAMES)
+def test_chunks_that_zarr_skipped_are_refused_with_a_remedy_that_works(settings, tmp_path, said, hub):
+    sparse = {"data/reward": np.eye(12)[11], "data/level": np.repeat([3, 7, 7], 4)}
+    source = save_zarr(
+        tmp_path / "set/b.zarr", FEW | sparse, 3, every=False, reward=settings, level=settings | {"fill_value": 7}
+    )
+    refused(source, tmp_path, r"reward/c/. is missing.*--fill-missing data/reward", fill_missing="level")
+    hub.publish("lab/set", source.parent)
+    for place in ("lab/set", zipped(shutil.copytree(source, tmp_path / "packed.zarr"))):
+        store = fetch(place, tmp_path / "store", fill_missing=["data/reward", "level"], overwrite=True)
+        batch = everything(store, Windows(context=0, actions="from", keep=["level"]))
+        assert batch["rewards"].ravel().tolist() == sparse["data/reward"].tolist()
+        assert batch["level"].ravel().tolist() == sparse["data/level"].tolist()
+    assert "data/level lacks 2 of 3 chunks, read as its fill value 7" in said()
+
+
+def test_fill_missing_is_only_for_the_arrays_of_a_buffer(tmp_path):
+    refused(write_zarr(tmp_path / "a", EPISODES), tmp_path, "'rewrd' names no array.*data/reward", fill_missing="rewrd")
+    source = writers.write_robomimic(tmp_path / "b", EPISODES)
+    refused(source, tmp_path, "is for zarr buffers, but this source's format is robomimic", fill_missing="rewards")
 
 
 def test_a_pickle_is_never_loaded(tmp_path, said):

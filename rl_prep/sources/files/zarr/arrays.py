@@ -1,7 +1,7 @@
 """A zarr array that is read a chunk at a time. zarr is given only metadata and chunks that were checked."""
 
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import product
 from math import prod
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 
 from rl_prep.core.arrays import Array, Json
 from rl_prep.core.errors import DataError
-from rl_prep.core.messages import shape_text
+from rl_prep.core.messages import shape_text, shell_word
 from rl_prep.sources.files.errors import reading
 from rl_prep.sources.files.npz import SINGLE_VALUE
 from rl_prep.sources.files.zarr.chunks import Chunks, Place, Shards
@@ -20,7 +20,7 @@ from rl_prep.sources.files.zarr.keys import Keys
 _MOST_CHUNK_BYTES = 1 << 30
 _WINDOW_BYTES = 128 << 20  # the most that is held of rows that span several chunks
 _HEADER_BYTES = 1 << 16
-_RAW = {2: {"compressor": None, "filters": None, "order": "C"}, 3: {"codecs": [{"name": "bytes"}]}}
+_RAW: dict[int, Json] = {2: {"compressor": None, "filters": None, "order": "C"}, 3: {"codecs": [{"name": "bytes"}]}}
 
 
 def _sharding(metadata: Json) -> Json | None:
@@ -45,10 +45,14 @@ def why_unread(metadata: Json) -> str | None:
 class ZarrArray:
     """The rows that were decoded last are kept, so reading in order decodes each chunk once."""
 
-    def __init__(self, keys: Keys, key: str, metadata: Json) -> None:
-        """`key` is that of the metadata, which must have passed `why_unread`."""
+    def __init__(self, keys: Keys, key: str, metadata: Json, fills: bool = False) -> None:
+        """`key` is that of the metadata, which must have passed `why_unread`.
+
+        zarr reads a missing chunk as the fill value. Here that is an error, unless the array `fills`.
+        """
         zarr, plain, folder = library("zarr"), _unsharded(metadata), posixpath.dirname(key)
         self.name, self._codecs = keys.prefix + folder, codecs_of(plain)
+        self._folder, self.fills = folder, fills
         self._given: dict[str, Any] = {}
         self._buffer = library("zarr.core.buffer").default_buffer_prototype().buffer
         self._array = zarr.Array.from_dict(
@@ -58,6 +62,7 @@ class ZarrArray:
         self.shape: tuple[int, ...] = self._array.shape
         self.chunk: tuple[int, ...] = self._array.chunks
         self.dtype: np.dtype[Any] = self._array.dtype.newbyteorder("=")
+        self.fill_value = self._array.fill_value or 0
         self.nbytes = prod(self.shape) * self.dtype.itemsize
         if not 0 < prod(self.chunk) * self.dtype.itemsize <= _MOST_CHUNK_BYTES:
             raise DataError(
@@ -81,6 +86,29 @@ class ZarrArray:
         for along in range(start // self.chunk[0], -(-stop // self.chunk[0])):
             yield from product([along], *across)
 
+    def _missing(self, place: Place) -> DataError:
+        name = shell_word(self._folder)
+        problem = (
+            f"The chunk {self.chunks.name(place)} is missing. Get it again, choose episodes before it with "
+            f"--max-episodes, or leave the array out with --ignore {name}"
+        )
+        if len(self.shape) > 3 or (len(self.shape) == 3 and self.dtype == np.uint8):
+            return DataError(f"{problem} (all cameras: --column frames=none).")
+        if self._folder.endswith("episode_ends"):
+            return DataError(f"The chunk {self.chunks.name(place)} is missing, and with it the bounds. Get it again.")
+        return DataError(
+            f"{problem}. By default, zarr 3 does not write a chunk that holds only the fill value, here "
+            f"{self.fill_value}. If you know that none was lost, say --fill-missing {name}."
+        )
+
+    def files(self, places: Iterable[Place]) -> Iterator[str]:
+        """The keys of the files that hold these chunks. None is opened."""
+        for place in places:
+            if self.chunks.has_file(place):
+                yield self.chunks.key(place)
+            elif not self.fills:
+                raise self._missing(place)
+
     def _checked_bytes(self, place: Place) -> bytes:
         most = prod(self.chunk) * max(self.dtype.itemsize, 8) + _HEADER_BYTES  # a filter may store a wider type
         data = self.chunks.read(place, most + most // 8)
@@ -91,7 +119,10 @@ class ZarrArray:
 
     def _decode(self, place: Place, part: tuple[slice, ...]) -> Array:
         with reading(f"the chunk {self.chunks.name(place)}"):
-            self._given[self._encode(place)] = self._buffer.from_bytes(self._checked_bytes(place))
+            if self.chunks.has(place):
+                self._given[self._encode(place)] = self._buffer.from_bytes(self._checked_bytes(place))
+            elif not self.fills:
+                raise self._missing(place)
             values: Array = self._array[part]
         self._given.clear()
         return values

@@ -1,4 +1,4 @@
-"""The stored bytes of a zarr array's chunks. zarr would fill in a chunk that is missing, which here is an error."""
+"""The stored bytes of a zarr array's chunks."""
 
 from collections.abc import Callable, Sequence
 from math import prod
@@ -7,8 +7,6 @@ from typing import IO
 import numpy as np
 
 from rl_prep.core.arrays import Array, Json
-from rl_prep.core.errors import DataError
-from rl_prep.core.messages import shell_word
 from rl_prep.sources.files.zarr.codecs import codecs_of, library
 from rl_prep.sources.files.zarr.keys import Keys, read_at_most
 
@@ -30,21 +28,14 @@ class Chunks:
     def name(self, place: Place) -> str:
         return self._keys.prefix + self.key(place)
 
-    def missing(self, place: Place) -> DataError:
-        return DataError(
-            f"The chunk {self.name(place)} is missing. Get it again, choose episodes before it with --max-episodes, or "
-            f"leave the array out with --ignore {shell_word(self._folder)} (cameras: --column frames=none).",
-            "zarr may skip a chunk that holds only the fill value. If you know that it did, write those out with: "
-            "zarr.config.set({'array.write_empty_chunks': True}); a = zarr.open_array(ARRAY_FOLDER); a[:] = a[:]",
-        )
+    def has_file(self, place: Place) -> bool:
+        return self._keys.has(self.key(place))
 
-    def existing_key(self, place: Place) -> str:
-        if not self._keys.has(key := self.key(place)):
-            raise self.missing(place)
-        return key
+    def has(self, place: Place) -> bool:
+        return self.has_file(place)
 
     def read(self, place: Place, most: int) -> bytes:
-        with self._keys.open(self.existing_key(place)) as file:
+        with self._keys.open(self.key(place)) as file:
             return read_at_most(file, most)
 
     def close(self) -> None:
@@ -86,11 +77,17 @@ class Shards(Chunks):
             self._index = np.frombuffer(data, self._type).reshape(*self._grid, 2)
         return self._open[1]
 
-    def read(self, place: Place, most: int) -> bytes:
-        file = self._shard(self.existing_key(place))
+    def _entry(self, place: Place) -> tuple[IO[bytes], int, int]:
+        """The open shard, and the chunk's offset and length in it."""
+        file = self._shard(self.key(place))
         offset, length = self._index[tuple(np.mod(place, self._grid))].tolist()
-        if offset == length == _ABSENT:
-            raise self.missing(place)
+        return file, offset, length
+
+    def has(self, place: Place) -> bool:
+        return self.has_file(place) and self._entry(place)[1:] != (_ABSENT, _ABSENT)
+
+    def read(self, place: Place, most: int) -> bytes:
+        file, offset, length = self._entry(place)
         if length > most:
             raise ValueError("the index claims more bytes than the chunk's shape holds, so it is corrupt")
         file.seek(offset)

@@ -35,7 +35,7 @@ def codecs_of(metadata: Json) -> list[Json]:
     """In the order in which they encode, each as version 2 spells it: its settings with an `id`."""
     if metadata["zarr_format"] == 2:
         return [codec for codec in (*(metadata.get("filters") or ()), metadata.get("compressor")) if codec]
-    named = [{"name": codec} if isinstance(codec, str) else codec for codec in metadata["codecs"]]
+    named: list[Json] = [{"name": codec} if isinstance(codec, str) else codec for codec in metadata["codecs"]]
     return [codec.get("configuration", {}) | {"id": codec["name"].removeprefix("numcodecs.")} for codec in named]
 
 
