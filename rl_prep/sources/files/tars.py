@@ -27,7 +27,8 @@ def _array(data: bytes) -> Any:
         return b""
     check_array("An array in the tar", (1, *shape), dtype.itemsize, len(data))
     array = np.frombuffer(data, dtype, offset=stream.tell()).reshape(shape, order="F" if fortran else "C")
-    return array.tolist()
+    is_numbers = dtype.kind in "biuf" and array.size
+    return array.astype(dtype.newbyteorder("="), copy=False) if is_numbers else array.tolist()
 
 
 class _Samples(WebDataset):  # type: ignore[misc]
@@ -70,17 +71,33 @@ def _row(sample: dict[str, Any]) -> dict[str, Any]:
     return row | {KEY_PREFIX: key and key[1], KEY_NUMBER: key and int(key[2])}
 
 
+def _column(values: list[Any]) -> pa.Array:
+    """Arrays of one shape keep their type, which tells frames from other numbers."""
+    forms = {(value.shape, value.dtype) if isinstance(value, np.ndarray) else None for value in values}
+    if len(forms) > 1 or None in forms:
+        return pa.array([value.tolist() if isinstance(value, np.ndarray) else value for value in values])
+    column = pa.array(np.stack(values).ravel())
+    for size in reversed(values[0].shape):
+        column = pa.FixedSizeListArray.from_arrays(column, size)
+    return column
+
+
+def _batch(rows: list[dict[str, Any]]) -> pa.RecordBatch:
+    fields = dict.fromkeys(field for row in rows for field in row)
+    return pa.RecordBatch.from_pydict({field: _column([row.get(field) for row in rows]) for field in fields})
+
+
 def tar_batches(path: Path, name: str, wanted: Callable[[str], bool], most: int) -> Iterator[pa.RecordBatch]:
     with tarfile.open(path) as archive:
         members, rows = _Members(archive, name, path.stat().st_size, wanted), []
         for sample in _Samples.of(name, iter(members)):
             rows.append(_row(sample))
             if len(rows) >= min(most, _BATCH_ROWS) or members.bytes_read > BATCH_BYTES:
-                yield pa.RecordBatch.from_struct_array(pa.array(rows))
+                yield _batch(rows)
                 members.bytes_read, rows = 0, []
         # tarfile takes the end of the file, or a broken header, for the end of the archive.
         archive.fileobj.seek(archive.offset)
         if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
             raise EOFError("it does not end as a tar does")
         if rows:
-            yield pa.RecordBatch.from_struct_array(pa.array(rows))
+            yield _batch(rows)

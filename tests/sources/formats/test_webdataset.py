@@ -7,6 +7,8 @@ from episodes import encode, everything, frame, make_episodes, read_off
 from writers_webdataset import save_tar, write_webdataset
 
 from rl_prep import RlPrepError, Windows, fetch
+from rl_prep.disk.folder import Folder
+from rl_prep.sets.store import open_store
 
 
 def npy(array):
@@ -25,6 +27,21 @@ def test_keys_give_the_episodes_and_nothing_is_unpickled(tmp_path, said, monkeyp
     assert read_off(batch["pixel_values"][:, 0]) == [[-1, -1], [0, 0], [-1, -1], [1, 0], [1, 1]]
     assert batch["actions"][:, 1, 1].tolist() == [0, 1, 0, 1, 2]
     assert "Leaving out extra.pth, info.npy" in said()
+
+
+@pytest.mark.parametrize("camera", [True, False])
+def test_arrays_keep_their_type_and_frames_are_not_needed(camera, tmp_path):
+    members = []
+    for episode, step in [(0, 0), (0, 1), (1, 0)]:
+        fields = {"action": np.array([0.1, step], ">f4"), "grid": np.asfortranarray(np.int16([[1, 2], [3, step]]))}
+        fields |= {"front": frame(episode, step)} if camera else {}
+        members += [(f"{episode:04}_{step:04}.{field}.npy", npy(array)) for field, array in fields.items()]
+    found = open_store(Folder(fetch(save_tar(tmp_path / "steps.tar", members), tmp_path / "store"))).set
+    actions, grids = (found.columns[name].take(np.arange(3)) for name in ("action.npy", "grid.npy"))
+    assert (actions.dtype, grids.dtype) == (np.float32, np.int16) and found.episodes.stops.tolist() == [2, 3]
+    assert np.array_equal(actions, np.float32([[0.1, 0], [0.1, 1], [0.1, 0]]))
+    assert grids.tolist() == [[[1, 2], [3, step]] for step in (0, 1, 0)]
+    assert list(found.cameras) == ["front.npy"] * camera
 
 
 @pytest.mark.parametrize("size", [2048, 2300, 2600])
