@@ -15,7 +15,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from benchmarks import inputs
-from benchmarks.harness import ROOT, machine, record, remove
+from benchmarks.harness import ROOT, machine, record, remove, size
 
 REPEATS = 3
 CHILD = """
@@ -97,6 +97,37 @@ def frames(work):
         f"fetch of {column.nbytes / 2**30:.1f} GiB of frames in one Parquet column and row group: {seconds:.1f} "
         f"s, {peak:,.0f} MiB"
     )
+
+
+def write_both(folder, episodes, cameras):
+    """The episodes as RLDS and as Parquet, in the same number of files. Each camera has the frames in its own order."""
+    sys.path.append(str(ROOT / "tests"))
+    from writers_rlds import save_rlds
+
+    (folder / "parquet").mkdir(parents=True)
+    records = []
+    for number, table in enumerate(episodes):
+        jpegs, actions = table["frames"].to_pylist(), table["actions"].to_numpy()
+        steps = {f"image_{at}": jpegs[at:] + jpegs[:at] for at in range(cameras)} | {"action": actions}
+        records.append({f"steps/{name}": values for name, values in steps.items()})
+        pq.write_table(pa.table(steps | {"episode_id": [number] * len(table)}), folder / f"parquet/{number}.parquet")
+    return [save_rlds(folder / "rlds", {"train": records}, per_shard=1), folder / "parquet"]
+
+
+def rlds(work):
+    record(work)
+    episodes = [pq.read_table(path) for path in sorted((work / "doom").iterdir())] * 4
+    warm = "import pyarrow.parquet, pyarrow.compute, pandas, google_crc32c, google.protobuf.descriptor_pb2"
+    print("\n| Cameras | MB of RLDS | MB/s, RLDS | MB/s, Parquet | Ratio |\n|--:|--:|--:|--:|--:|")
+    for cameras in (1, 3):
+        paths = write_both(work / "sources", episodes, cameras)
+        rounds = [[measure(work, path, "fetch(path, out)", warm)[0] for path in paths] for _ in range(REPEATS)]
+        megabytes = [size(path) / 1e6 for path in paths]
+        records, table = np.divide(megabytes, np.median(rounds, axis=0))
+        print(
+            f"| {cameras} | {megabytes[0]:,.0f} | {records:,.0f} | {table:,.0f} | {records / table:.2f} |", flush=True
+        )
+        remove(work / "sources")
 
 
 def steps(work):
@@ -194,7 +225,7 @@ def merging(work):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (frames, steps, tables, merging)}
+    parts = {part.__name__: part for part in (frames, rlds, steps, tables, merging)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append")
     (ROOT / "out").mkdir(exist_ok=True)
