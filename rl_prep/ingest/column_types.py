@@ -63,7 +63,7 @@ def column_type(scratch: ScratchTable, columns: Sequence[str], parts: Sequence[i
             texts.update(file.texts.get(column, ()))
             if len(kinds) > 1:
                 raise NoType(f"it changes its shape or type in {scratch.unit_of(part).name}")
-    if problem := too_much_text(texts):
+    if problem := too_much_text(texts, columns[0]):
         raise NoType(problem)
     dtype, tick = _common_dtype(dtypes, _pieces(scratch, columns, parts)), _finest_tick(scratch, columns, parts)
     return ColumnType(dtype, kinds.pop()[0], tuple(sorted(texts)), tick)

@@ -95,7 +95,7 @@ def _joined_columns(blocks: list[Signals]) -> tuple[dict[str, Array], dict[str, 
             columns[name] = np.concatenate(pieces)
         else:
             words, codes = as_codes(np.concatenate(pieces))
-            if problem := too_much_text(words):
+            if problem := too_much_text(words, name):
                 dropped[name] = problem
             else:
                 texts[name], columns[name] = words, codes

@@ -6,8 +6,10 @@ from collections.abc import Collection
 import numpy as np
 
 from rl_prep.core.arrays import Array
+from rl_prep.sources.files.declared_text import is_declared_text
 
 MOST_TEXTS = 10_000
+_MOST_TASKS = 1_000_000  # in the largest robot sets, nearly every episode has an instruction of its own
 _MOST_CHARACTERS = 20_000_000  # of a column's different texts together, since the manifest holds them
 _NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?\s*", re.IGNORECASE)
 
@@ -22,6 +24,8 @@ def is_number(text: str) -> bool:
 
 def as_text(values: Array) -> Array | None:
     """With "" for null. None where something else is among the texts."""
+    if is_declared_text(values):
+        return values
     if values.dtype.kind == "S":
         values = np.char.decode(values, "utf-8", "replace")
     texts = ["" if value is None else value for value in values.tolist()]
@@ -37,6 +41,8 @@ def as_codes(values: Array) -> tuple[list[str], Array]:
 
 def text_or_numbers(values: Array) -> Array | None:
     """Numbers that were saved as text are numbers. None where a few words among them would turn all into codes."""
+    if is_declared_text(values):
+        return values
     words, codes = as_codes(values)
     filled = [word for word in words if word]
     numeric = sum(map(is_number, filled))
@@ -45,10 +51,10 @@ def text_or_numbers(values: Array) -> Array | None:
     return None if 2 * numeric > len(filled) else values
 
 
-def too_much_text(words: Collection[str]) -> str | None:
+def too_much_text(words: Collection[str], column: str = "") -> str | None:
     """The reason why these different texts cannot be kept as codes, if there is one."""
-    if len(words) > MOST_TEXTS:
-        return f"it has more than {MOST_TEXTS:,} different texts"
+    if len(words) > (most := _MOST_TASKS if column == "task_index" else MOST_TEXTS):
+        return f"it has more than {most:,} different texts"
     if sum(map(len, words)) > _MOST_CHARACTERS:
         return f"its different texts have more than {_MOST_CHARACTERS:,} characters"
     return None

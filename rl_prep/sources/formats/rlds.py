@@ -16,7 +16,7 @@ from rl_prep.sources.account import leave_out
 from rl_prep.sources.files.errors import reading
 from rl_prep.sources.files.frames import is_camera
 from rl_prep.sources.files.tfds.features import Feature, features_of
-from rl_prep.sources.files.tfds.records import Record
+from rl_prep.sources.files.tfds.records import Record, spelled_texts
 from rl_prep.sources.formats.rlds_shards import FEATURES, choose_folder, choose_split, choose_units, set_folders
 from rl_prep.sources.options import FetchOptions
 from rl_prep.sources.places.base import Files
@@ -105,10 +105,14 @@ def _sample(
     return kept, {name: sample[name] for name in kept}
 
 
-def _instruction(features: Features) -> str | None:
-    texts = [name for name, feature in features.items() if feature.kind == "text"]
-    texts.sort(key=lambda name: not features[name].stepwise)
-    found = (name for usual in _INSTRUCTIONS for name in texts if names.match(usual, [name]))
+def _instruction(features: Features, sample: Mapping[str, Array]) -> str | None:
+    """Text goes before integers that spell one."""
+    ordered = sorted(features, key=lambda name: not features[name].stepwise)
+    texts = [name for name in ordered if features[name].kind == "text"]
+    spelled = [name for name in ordered if "instruction" in name and spelled_texts(sample[name]) is not None]
+    found = (
+        name for kind in (texts, spelled) for usual in _INSTRUCTIONS for name in kind if names.match(usual, [name])
+    )
     return None if _TASK in features else next(found, None)
 
 
@@ -156,8 +160,9 @@ def open_source(survey: Survey) -> Source:
     declared = _declared(files, folder + FEATURES)
     features, units = _readable(declared), choose_units(files, shards, options)
     features, sample = _sample(features, _with_steps(files, units, features), declared)
-    if instruction := _instruction(features):
-        features[_TASK], sample[_TASK] = features[instruction], sample[instruction]
+    if instruction := _instruction(features, sample):
+        features[_TASK] = replace(features[instruction], spells_text=features[instruction].kind == "numbers")
+        sample[_TASK] = np.array([""], object)
     if parts := _action_parts(features, options):
         options = replace(options, column=options.roles | {"action": parts})
     # Real sets break the flags, so only the record says where an episode starts and ends.

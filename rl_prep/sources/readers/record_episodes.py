@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -10,9 +10,11 @@ from rl_prep.core.errors import DataError
 from rl_prep.core.progress import warn
 from rl_prep.sources.files.arrays import Arrays
 from rl_prep.sources.files.errors import reading
+from rl_prep.sources.files.tfds.example import parse_entry, parse_example
 from rl_prep.sources.files.tfds.features import Feature
+from rl_prep.sources.files.tfds.one_list import read_entry
 from rl_prep.sources.files.tfds.records import Record
-from rl_prep.sources.files.tfds.tfrecord import read_record
+from rl_prep.sources.files.tfds.tfrecord import read_record, seek_payload
 from rl_prep.sources.places.root import Root
 from rl_prep.sources.readers.arrays import block_rows
 from rl_prep.sources.readers.source import Block, Reader, Unit
@@ -20,14 +22,26 @@ from rl_prep.sources.readers.source import Block, Reader, Unit
 _FRAMES_AT_ONCE = 64
 
 
-def records(root: Root, unit: Unit) -> Iterator[tuple[int, Record]]:
-    """Each episode's id and record. A record is emptied when the next is asked for, so that only one is held."""
+def _record(file: BinaryIO, offset: int, where: str, only: str | None) -> Record:
+    if only:
+        length = seek_payload(file, offset, where)
+        if (entry := read_entry(file, length, only)) and (lists := parse_entry(entry)):
+            return Record(lists, length, where)
+    payload = read_record(file, offset, where)
+    return Record(parse_example(payload), len(payload), where)
+
+
+def records(root: Root, unit: Unit, only: str | None = None) -> Iterator[tuple[int, Record]]:
+    """Each episode's id and record. A record is emptied when the next is asked for, so that only one is held.
+
+    With `only`, the other lists may be skipped, and so may the CRC. That is for records that were read whole before.
+    """
     with reading(unit.name), open(root.path(unit.name), "rb") as file:
         for episode, place in unit.episodes:
             number, offset = place.split("@")
             where = f"{unit.name}, record {number} (episode {episode})"
             with reading(where):
-                record = Record(read_record(file, int(offset), where), where)
+                record = _record(file, int(offset), where, only)
             yield episode, record
             record.lists.clear()
 
@@ -89,6 +103,8 @@ class RecordEpisodes(Reader):
             yield from frames[start : start + each]
 
     def frames(self, unit: Unit, column: str) -> Iterator[Any]:
-        for _, record in records(self.root, unit):
+        feature = self.features[column]
+        stands_alone = feature.entries and len(feature.sequences) == 1  # its own list tells the number of steps
+        for _, record in records(self.root, unit, feature.list_key if stands_alone else None):
             with reading(record.where):
-                yield from self._frames(record, self.features[column])
+                yield from self._frames(record, feature)

@@ -4,16 +4,18 @@ import json
 import struct
 import tracemalloc
 import zlib
+from pathlib import Path
 
 import numpy as np
 import oracle
 import pytest
 from episodes import encode, everything, frame, make_episodes, read_off
-from writers_rlds import encoded, field, image, rlds_episode, save_rlds, sequence, tensor
+from writers_rlds import encoded, example, field, image, record, rlds_episode, save_rlds, sequence, tensor
 
 from rl_prep import EpisodeDataset, RlPrepError, Transitions, Windows, fetch
 from rl_prep.disk.folder import Folder
 from rl_prep.sets.store import open_store
+from rl_prep.sources.readers import record_episodes
 
 IMAGE = "steps/observation/image"
 
@@ -36,7 +38,8 @@ def column(store, name):
 
 
 def texts(store, name):
-    return [EpisodeDataset(store).texts[name][code] for code in column(store, name)]
+    words = EpisodeDataset(store).texts[name]
+    return [words[code] for code in column(store, name)]
 
 
 def test_pictures_keep_their_bytes_and_the_instruction_is_the_task(tmp_path):
@@ -51,6 +54,74 @@ def test_the_instruction_is_found_in_other_places(key, tmp_path):
     episodes = episodes_with({key: ["push"] * (3 if key.startswith("steps") else 1)})
     store = fetched(tmp_path, episodes, {key: tensor("string"), "steps/language_instruction": None})
     assert texts(store, "task_index") == ["push"] * 6
+
+
+def test_a_set_that_tfds_wrote(tmp_path, said):
+    """tfds_tiny is from a GeneratorBasedBuilder of tensorflow-datasets 4.9.10, with two shards a split and no shuffle.
+
+    It was given the made-up values below. The state is a float64 Tensor in zlib, the skill a ClassLabel, the reward a
+    Scalar, the score an optional Tensor, the depth a uint16 Image, and the instruction int32 bytes padded with zeros.
+    """
+    for split, lengths in {"train": {0: 2, 1: 1, 2: 3}, "val": {3: 1, 4: 2}}.items():
+        store = fetch(Path(__file__).with_name("tfds_tiny"), tmp_path / split, split=split)
+        rows = [(episode, step) for episode, length in lengths.items() for step in range(length)]
+        batch = everything(store, Windows(context=0, actions="from"))
+        assert batch["pixel_values"][:, 0, :, 7, 7].tolist() == [[40 * e, 40 * step, 200] for e, step in rows]
+        assert batch["actions"][:, 0].tolist() == [[step % 2, e, -step / 4] for e, step in rows]
+        assert batch["rewards"].ravel().tolist() == [step == lengths[e] - 1 for e, step in rows]
+        assert stored(store).episodes.terminal.tolist() == [e != 1 for e in lengths]
+        assert column(store, "observation.state").tolist() == [[e, step / 3] for e, step in rows]
+        assert column(store, "skill").tolist() == [step % 2 for _, step in rows]
+        assert texts(store, "task_index") == [("push", "öffne")[e % 2] for e, _ in rows]
+        assert texts(store, "episode_metadata.name") == [f"run {e}" for e, _ in rows]
+        scores = [np.nan if e == 1 else e + 0.5 for e, _ in rows]
+        np.testing.assert_array_equal(column(store, "episode_metadata.score"), scores)
+    assert "observation.depth: more than 8 bits" in said()
+
+
+@pytest.mark.parametrize("codes", [[0, 1, 0], [104, 300, 0], [104, 255, 0]])
+def test_integers_that_spell_no_text_are_no_task(codes, tmp_path):
+    episodes = episodes_with({"steps/instruction": np.int32([codes] * 3)})
+    store = fetched(tmp_path, episodes, {"steps/language_instruction": None})
+    assert "task_index" not in stored(store).columns and column(store, "instruction").tolist() == [codes] * 6
+
+
+def test_texts_that_look_like_numbers_stay_text(tmp_path):
+    episodes = episodes_with({"episode_metadata/hash": ["12e4"]})
+    episodes[1] |= {"steps/language_instruction": ["007"] * 3, "episode_metadata/hash": ["f3a0"]}
+    store = fetched(tmp_path, episodes)
+    assert texts(store, "task_index") == ["stack the cups"] * 3 + ["007"] * 3
+    assert texts(store, "episode_metadata.hash") == ["12e4"] * 3 + ["f3a0"] * 3
+
+
+def test_the_task_may_have_more_texts_than_other_columns_but_no_more_characters(tmp_path, said, monkeypatch):
+    tasks = [f"task {number}" for number in range(10_001)]
+    episode = {"steps/language_instruction": tasks, "steps/state": np.zeros(len(tasks), np.float32)}
+    assert texts(fetched(tmp_path, [episode]), "task_index") == tasks
+    assert "Leaving out language_instruction: it has more than 10,000" in said()
+    monkeypatch.setattr("rl_prep.ingest.texts._MOST_CHARACTERS", 50_000)
+    assert "task_index" not in stored(fetched(tmp_path, [episode], overwrite=True)).columns
+
+
+def test_a_camera_does_not_read_the_whole_record_again(tmp_path, monkeypatch):
+    reads, read = [], record_episodes.read_record
+    monkeypatch.setattr(record_episodes, "read_record", lambda *given: reads.append(given[1]) or read(*given))
+    wrist = [encode(frame(5, step)) for step in range(3)]
+    store = fetched(tmp_path, episodes_with({"steps/observation/image_2": wrist}))
+    assert len(reads) == 3  # the first record as a sample, and each for its steps
+    batch = everything(store, Windows(context=0, obs="observation.image_2"))
+    assert read_off(batch["pixel_values"][:, 0]) == [[5, 0], [5, 1], [5, 2]] * 2
+
+
+@pytest.mark.parametrize("in_two_parts", [True, False])
+def test_of_two_lists_with_one_key_the_last_counts(in_two_parts, tmp_path):
+    (episode,) = episodes_with({}, [1])
+    source = save_rlds(tmp_path / "source", {"train": [episode]})
+    parts = [example(episode), example({IMAGE: [encode(frame(5, step)) for step in range(2)]})]
+    payload = b"".join(parts) if in_two_parts else field(1, b"".join(part[3:] for part in parts))  # 3: tag and length
+    next(source.glob("*.tfrecord*")).write_bytes(record(payload))
+    batch = everything(fetch(source, tmp_path / "store"), Windows(context=0))
+    assert read_off(batch["pixel_values"][:, 0]) == [[5, 0], [5, 1]]
 
 
 def test_metadata_are_columns_for_where_and_ids_are_places(tmp_path):

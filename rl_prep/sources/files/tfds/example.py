@@ -1,7 +1,7 @@
 """`tf.train.Example`: named lists of byte strings, floats or integers."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Iterable, Sequence
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -72,6 +72,10 @@ class ValueList:
         return np.frombuffer(b"".join(found.value), np.uint8)
 
     def __len__(self) -> int:
+        return self._length
+
+    @cached_property
+    def _length(self) -> int:
         if self.kind == "strings":
             return len(self.strings)
         packed = self._packed()
@@ -81,10 +85,16 @@ class ValueList:
         packed = self._packed()
         if self.kind == "floats":
             return packed.view("<f4").astype(dtype, copy=False)
-        total = int(np.count_nonzero(packed < _CONTINUES))
-        return packed.astype(dtype) if total == len(packed) else _unpacked(packed, total, dtype)
+        return packed.astype(dtype) if len(self) == len(packed) else _unpacked(packed, len(self), dtype)
+
+
+def _lists(entries: Iterable[Any]) -> dict[str, ValueList]:
+    return {entry.key: values for entry in entries if (values := ValueList(entry.value)).kind}
 
 
 def parse_example(payload: bytes) -> dict[str, ValueList]:
-    entries = _messages()["Example"].FromString(payload).features.entries
-    return {entry.key: values for entry in entries if (values := ValueList(entry.value)).kind}
+    return _lists(_messages()["Example"].FromString(payload).features.entries)
+
+
+def parse_entry(data: bytes) -> dict[str, ValueList]:
+    return _lists([_messages()["Entry"].FromString(data)])

@@ -21,6 +21,7 @@ class Feature:
     dtype: str = "object"
     encoding: str = "none"  # with bytes or zlib, a tensor's raw bytes are one string
     sequences: tuple[int, ...] = ()  # the lengths of the sequences that it is in, from the outermost
+    spells_text: bool = False  # whether its integers are to be read as the bytes of a text
 
     @cached_property
     def stepwise(self) -> bool:

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 import numpy as np
@@ -10,8 +10,9 @@ import numpy as np
 from rl_prep.core.arrays import Array
 from rl_prep.core.errors import DataError
 from rl_prep.sources.files.arrays import LazyArray
+from rl_prep.sources.files.declared_text import TEXT
 from rl_prep.sources.files.limits import MOST_ROW_BYTES, check_array
-from rl_prep.sources.files.tfds.example import ValueList, parse_example
+from rl_prep.sources.files.tfds.example import ValueList
 from rl_prep.sources.files.tfds.features import Feature
 
 
@@ -48,7 +49,7 @@ class _Strings:
             return np.array([data or None for data in strings], object)
         if self.feature.kind == "text":
             texts = {data: data.decode(errors="replace") for data in set(strings)}
-            return np.array([texts[data] for data in strings], object)
+            return np.array([texts[data] for data in strings], TEXT)
         raw = [_raw(self.feature, data, self.size) for data in strings]
         if any(len(data) != self.size for data in raw):
             raise _misfit(
@@ -62,9 +63,22 @@ def _raw(feature: Feature, data: bytes, most: int) -> bytes:
     return zlib.decompressobj().decompress(data, most + 1) if feature.encoding == "zlib" else data
 
 
+def spelled_texts(codes: Array) -> Array | None:
+    """The text of each row of integers, if all are UTF-8 bytes that are padded with zeros, as in Language Table."""
+    if codes.ndim != 2 or codes.dtype.kind not in "iu" or codes.min() < 0 or codes.max() > 255:
+        return None
+    rows = np.ascontiguousarray(codes, np.uint8).view(f"S{codes.shape[1]}").ravel().tolist()
+    try:
+        texts = {data: data.decode() for data in set(rows)}
+    except UnicodeDecodeError:
+        return None
+    is_text = all("".join(text.split()).isprintable() for text in texts.values())
+    return np.array([texts[data] for data in rows], TEXT) if is_text else None
+
+
 class Record:
-    def __init__(self, payload: bytes, where: str) -> None:
-        self.lists, self.where, self._size = parse_example(payload), where, len(payload)
+    def __init__(self, lists: dict[str, ValueList], size: int, where: str) -> None:
+        self.lists, self.where, self._size = lists, where, size
 
     def _list(self, feature: Feature) -> ValueList | None:
         found = self.lists.get(feature.list_key)
@@ -126,6 +140,9 @@ class Record:
 
     def array(self, feature: Feature, steps: int) -> LazyArray | None:
         """None where the record lacks it, or its rows differ in shape. An episode's own value is on every row."""
+        if feature.spells_text:
+            codes = self.array(replace(feature, spells_text=False), steps)
+            return None if codes is None else spelled_texts(codes[:])
         if feature.stepwise:
             return self._rows(feature, steps)
         if (found := self._rows(feature, 1)) is not None:

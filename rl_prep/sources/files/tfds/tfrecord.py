@@ -26,7 +26,7 @@ def _fault(where: str, problem: str) -> DataError:
     return DataError(f"{where} {problem}. Get the file again, or leave it out with --ignore.")
 
 
-def _length(file: BinaryIO, offset: int, where: str) -> int:
+def seek_payload(file: BinaryIO, offset: int, where: str) -> int:
     """The checked length of the record at `offset`. The file is left at its payload."""
     room = os.fstat(file.fileno()).st_size - offset - _HEAD.size - _TAIL.size
     if room < 0:
@@ -49,13 +49,13 @@ def record_offsets(path: Path, name: str) -> Iterator[int]:
         for number in count(1):
             if offset == size:
                 return
-            length = _length(file, offset, f"{name}, record {number}")
+            length = seek_payload(file, offset, f"{name}, record {number}")
             yield offset
             offset += _HEAD.size + length + _TAIL.size
 
 
 def read_record(file: BinaryIO, offset: int, where: str) -> bytes:
-    payload = file.read(_length(file, offset, where))
+    payload = file.read(seek_payload(file, offset, where))
     if file.read(_TAIL.size) != _TAIL.pack(_masked_crc(payload)):
         raise _fault(where, "is damaged: its data fails the CRC check")
     return payload
