@@ -20,10 +20,10 @@ from rl_prep.sources.files.tables import as_arrays
 from rl_prep.sources.files.text_options import TextOptions
 from rl_prep.sources.places.base import Files
 from rl_prep.sources.places.splits import select_split
-from rl_prep.sources.readers.picture_episodes import PictureEpisode
-from rl_prep.sources.readers.picture_pairs import with_rows
-from rl_prep.sources.readers.picture_source import chosen_episodes, picture_source, with_chosen_cameras
-from rl_prep.sources.readers.picture_tables import Table, joined, table_parts
+from rl_prep.sources.readers.footage.pictures.episodes import PictureEpisode
+from rl_prep.sources.readers.footage.pictures.pairing import with_rows
+from rl_prep.sources.readers.footage.pictures.source import chosen_episodes, picture_source, with_chosen_cameras
+from rl_prep.sources.readers.footage.pictures.tables import Table, joined, table_parts
 from rl_prep.sources.readers.source import Source
 from rl_prep.sources.readers.survey import Survey
 from rl_prep.sources.readers.table_samples import head
@@ -43,7 +43,7 @@ def _deleted(files: Files, tub: str) -> list[int]:
         return [int(index) for index in json.loads(files.text(name).strip().splitlines()[-1])["deleted_indexes"]]
 
 
-def _stretches(records: Mapping[str, Array], deleted: list[int]) -> list[Array]:
+def _drives(records: Mapping[str, Array], deleted: list[int]) -> list[Array]:
     """The rows of each drive that no deleted record, new session or pause interrupts."""
     kept = np.flatnonzero(~np.isin(records["_index"], deleted))
     breaks = np.diff(records["_index"][kept]) != 1
@@ -75,7 +75,7 @@ def _episodes(files: Files, tub: str, catalogs: Table, text: TextOptions) -> Ite
     gone = (value for name in cameras for value in records[name][np.isin(records["_index"], deleted)])
     names = (_picture(files, tub, value) for value in gone if is_path(value))
     leave_out("file", filter(files.sizes.__contains__, names), "deleted from the tub", warning=False)
-    for rows in _stretches(records, deleted):
+    for rows in _drives(records, deleted):
         pictures = {name: [_picture(files, tub, value) for value in records[name][rows]] for name in cameras}
         yield with_rows(PictureEpisode(0, tub or ".", pictures), catalogs, starts, rows)
 

@@ -10,12 +10,12 @@ from rl_prep.sources.files.errors import reading
 from rl_prep.sources.files.frames import is_camera
 from rl_prep.sources.files.kinds import TABLE_KINDS, kind_of_name
 from rl_prep.sources.files.tables import Columns, as_arrays
-from rl_prep.sources.readers.picture_episodes import PictureEpisode
-from rl_prep.sources.readers.picture_numbers import check_numbers
-from rl_prep.sources.readers.picture_pairs import SharedTable, family, own_numbers
-from rl_prep.sources.readers.picture_source import chosen_episodes, picture_source, with_chosen_cameras
-from rl_prep.sources.readers.picture_survey import FEW, NAMES_SPLIT, PictureSurvey
-from rl_prep.sources.readers.picture_tables import Table, lists_of
+from rl_prep.sources.readers.footage.pictures.episodes import PictureEpisode
+from rl_prep.sources.readers.footage.pictures.numbers import check_numbers
+from rl_prep.sources.readers.footage.pictures.pairing import SharedTable, family, own_numbers
+from rl_prep.sources.readers.footage.pictures.source import chosen_episodes, picture_source, with_chosen_cameras
+from rl_prep.sources.readers.footage.pictures.survey import FEW, NAMES_SPLIT, PictureSurvey
+from rl_prep.sources.readers.footage.pictures.tables import Table, lists_of
 from rl_prep.sources.readers.source import Source
 from rl_prep.sources.readers.survey import Survey
 from rl_prep.sources.readers.table_samples import head

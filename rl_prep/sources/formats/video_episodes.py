@@ -13,28 +13,29 @@ from rl_prep.sources.files.text_options import TextOptions
 from rl_prep.sources.options import FetchOptions
 from rl_prep.sources.places.base import Files
 from rl_prep.sources.places.splits import select_split
-from rl_prep.sources.readers import video_layout, video_names
 from rl_prep.sources.readers.choose_layout import choose_layout
-from rl_prep.sources.readers.layout import Layout
-from rl_prep.sources.readers.source import Source
-from rl_prep.sources.readers.survey import Survey
-from rl_prep.sources.readers.video_gathering import find_recordings
-from rl_prep.sources.readers.video_pairing import Pairing, all_tables, find_pairing, of_other_splits
-from rl_prep.sources.readers.video_recordings import (
-    Recording,
-    clips,
-    count_frames,
-)
-from rl_prep.sources.readers.video_scan import Scan
-from rl_prep.sources.readers.video_steps import (
+from rl_prep.sources.readers.footage.videos import layout as video_layout
+from rl_prep.sources.readers.footage.videos import names as video_names
+from rl_prep.sources.readers.footage.videos.gathering import find_recordings
+from rl_prep.sources.readers.footage.videos.pairing import Pairing, all_tables, find_pairing, of_other_splits
+from rl_prep.sources.readers.footage.videos.readers import (
     TASK,
     DocumentsBesideVideos,
+    EpisodeRows,
     PairedUnit,
-    Piece,
     StepsBesideVideos,
     VideosAlone,
     paired_units,
 )
+from rl_prep.sources.readers.footage.videos.recordings import (
+    Recording,
+    clips,
+    count_frames,
+)
+from rl_prep.sources.readers.footage.videos.scan import Scan
+from rl_prep.sources.readers.layout import Layout
+from rl_prep.sources.readers.source import Source
+from rl_prep.sources.readers.survey import Survey
 
 _OTHER_DATA = (".pkl", ".pickle", ".pt", ".pth", ".zip", ".7z", ".rar", ".npy")
 _PICTURES_A_VIDEO = 2  # with more, the pictures are the data, not thumbnails
@@ -83,7 +84,7 @@ def _videos_alone(files: Files, options: FetchOptions) -> Source:
     recordings = [Recording(videos, id=number) for videos, number in zip(episodes, ids, strict=True)]
     chosen, found, cameras, fps = _choose(files, recordings, options)
     layout = choose_layout("videos", {}, options, alignment="from", whole_episodes=True, videos=found)
-    units = [PairedUnit(each.videos[cameras[0]], pieces=(Piece(1, each.id, each.frames),)) for each in chosen]
+    units = [PairedUnit(each.videos[cameras[0]], pieces=(EpisodeRows(1, each.id, each.frames),)) for each in chosen]
     return Source(files, VideosAlone(files.root, layout), units, clips=clips(chosen, cameras), fps=fps, selected=True)
 
 
@@ -114,7 +115,7 @@ def _with_tables(survey: Survey, pairing: Pairing, videos: list[str]) -> Source:
     longer = frozenset(each.id for each in chosen if each.steps is not None and each.frames > each.steps)
     last_states = frozenset() if has_documents else longer  # a document's reader gives that row itself
     sample, keys = video_layout.step_sample(scan, chosen)
-    tasks = sorted({each.stretches[0].task for each in chosen})
+    tasks = sorted({each.spans[0].task for each in chosen})
     texts = {TASK: tasks} if any(tasks) and TASK not in sample else {}
     layout = _layout(scan, sample | dict.fromkeys(texts, np.zeros(1, np.int64)), found, are_own, bool(longer))
     video_layout.say_keys(keys, bool(layout.action))

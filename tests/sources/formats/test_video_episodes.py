@@ -9,7 +9,7 @@ from writers_video import document_of, rows_of, save_rows, save_video, write_vid
 
 from rl_prep import EpisodeDataset, RlPrepError, Transitions, Windows, fetch
 from rl_prep.disk.manifest import read_manifest
-from rl_prep.sources.readers import video_names
+from rl_prep.sources.readers.footage.videos import names as video_names
 
 EPISODES = make_episodes((3, 1, 2))
 

@@ -6,20 +6,20 @@ from rl_prep.core.errors import DataError
 from rl_prep.core.messages import listing
 from rl_prep.core.progress import warn
 from rl_prep.sources.account import leave_out
+from rl_prep.sources.readers.footage.videos.layout import count_steps
+from rl_prep.sources.readers.footage.videos.names import file_ids, videos_among
+from rl_prep.sources.readers.footage.videos.pairing import Pairing, all_tables
+from rl_prep.sources.readers.footage.videos.recordings import Recording, gather, give_ids, own_id, place_in_videos
+from rl_prep.sources.readers.footage.videos.scan import Scan, Span
 from rl_prep.sources.readers.survey import Survey
-from rl_prep.sources.readers.video_layout import count_steps
-from rl_prep.sources.readers.video_names import file_ids, videos_among
-from rl_prep.sources.readers.video_pairing import Pairing, all_tables
-from rl_prep.sources.readers.video_recordings import Recording, gather, give_ids, own_id, place_in_videos
-from rl_prep.sources.readers.video_scan import Scan, Stretch
 
 
-def _is_episode(stretches: list[Stretch], number: int) -> bool:
+def _is_episode(spans: list[Span], number: int) -> bool:
     """Whether a table holds one episode, and gives it no other number than its name does."""
-    return len(stretches) == 1 and own_id(stretches[0]) in (None, number)
+    return len(spans) == 1 and own_id(spans[0]) in (None, number)
 
 
-def _scan_chosen(survey: Survey, pairing: Pairing) -> tuple[Scan, list[Stretch]] | None:
+def _scan_chosen(survey: Survey, pairing: Pairing) -> tuple[Scan, list[Span]] | None:
     """Only the tables of the chosen episodes, where that spares downloads and the files' names tell which they are."""
     files, options, tables = survey.files, survey.options, pairing.tables
     ids = dict(zip(tables, file_ids(tables), strict=True))
@@ -27,12 +27,12 @@ def _scan_chosen(survey: Survey, pairing: Pairing) -> tuple[Scan, list[Stretch]]
         return None
     needed = [tables[at] for at in options.choose(list(ids.values()))]
     scan = Scan(files, options, pairing.has_documents)
-    stretches = scan.stretches(needed)
-    if [each.table for each in stretches] != needed or not all(_is_episode([one], ids[one.table]) for one in stretches):
+    spans = scan.spans(needed)
+    if [each.table for each in spans] != needed or not all(_is_episode([one], ids[one.table]) for one in spans):
         return None
     spared = set(tables).difference(needed)
     leave_out("file", (name for name in tables if name in spared), "of other episodes", warning=False)
-    return scan, stretches
+    return scan, spans
 
 
 def _report_unpaired(survey: Survey, recordings: list[Recording], videos: list[str], is_whole: bool) -> None:
@@ -41,9 +41,9 @@ def _report_unpaired(survey: Survey, recordings: list[Recording], videos: list[s
     leave_out("file", (name for name in videos_among(files.sizes) if name not in own), "of another split", False)
     reason = "no table has its steps" if is_whole else "not of the chosen episodes"
     leave_out("file", (name for name in videos if name not in paired), reason, warning=is_whole)
-    tables = {stretch.table for each in recordings if each.videos for stretch in each.stretches}
+    tables = {span.table for each in recordings if each.videos for span in each.spans}
     leave_out("file", (name for name in all_tables(survey) if name not in tables), "it has no video or no rows", True)
-    if lost := [each.id for each in recordings if not each.videos and each.stretches[0].table in tables]:
+    if lost := [each.id for each in recordings if not each.videos and each.spans[0].table in tables]:
         warn(f"Leaving out episode {listing(lost)}: there is no video.")
     if not paired:
         raise DataError(f"The chosen episodes of {files.label} have no videos. Restore them, or choose others.")
@@ -57,7 +57,7 @@ def _add_other_keys(survey: Survey, scan: Scan, tables: list[str], is_whole: boo
     elif keyed and not survey.options.config:
         known, suffix = set(survey.data_files), posixpath.splitext(tables[0])[1]
         others = Scan(survey.files, survey.options, scan.has_documents)
-        others.stretches([name for name in all_tables(survey) if name not in known and name.endswith(suffix)])
+        others.spans([name for name in all_tables(survey) if name not in known and name.endswith(suffix)])
         for name in scan.columns.keys() & others.columns.keys():
             scan.columns[name].take_keys(others.columns[name])
 
@@ -65,9 +65,9 @@ def _add_other_keys(survey: Survey, scan: Scan, tables: list[str], is_whole: boo
 def find_recordings(survey: Survey, pairing: Pairing, videos: list[str]) -> tuple[Scan, list[Recording], bool]:
     """The tables' columns, their episodes, and whether the ids of those are the tables' own."""
     spared, whole = _scan_chosen(survey, pairing), Scan(survey.files, survey.options, pairing.has_documents)
-    scan, stretches = spared or (whole, whole.stretches(pairing.tables))
-    pairing.give_videos(survey.files, stretches, videos)
-    recordings = gather(stretches, pairing.has_documents)
+    scan, spans = spared or (whole, whole.spans(pairing.tables))
+    pairing.give_videos(survey.files, spans, videos)
+    recordings = gather(spans, pairing.has_documents)
     are_own = give_ids(recordings, pairing.tables)
     _report_unpaired(survey, recordings, videos, is_whole=not spared)
     _add_other_keys(survey, scan, pairing.tables, is_whole=not spared)

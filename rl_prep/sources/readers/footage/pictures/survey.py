@@ -9,10 +9,10 @@ from rl_prep.core.errors import OptionError
 from rl_prep.sources.files.tables import Columns, table_batches
 from rl_prep.sources.files.text_options import TextOptions
 from rl_prep.sources.places.splits import select_split
-from rl_prep.sources.readers.picture_episodes import PictureEpisode
-from rl_prep.sources.readers.picture_names import Parts, numbered_pictures, sort_pictures
-from rl_prep.sources.readers.picture_pairs import families, own_numbers, own_tables
-from rl_prep.sources.readers.picture_tables import Table, lists_of, row_count
+from rl_prep.sources.readers.footage.pictures.episodes import PictureEpisode
+from rl_prep.sources.readers.footage.pictures.names import Parts, numbered_pictures, sort_pictures
+from rl_prep.sources.readers.footage.pictures.pairing import families, own_numbers, own_tables
+from rl_prep.sources.readers.footage.pictures.tables import Table, lists_of, row_count
 from rl_prep.sources.readers.survey import Survey
 from rl_prep.sources.readers.table_samples import head
 

@@ -28,7 +28,7 @@ def as_steps(name: str, values: Any, keys: Mapping[str, Sequence[str]]) -> Array
 
 
 @dataclass
-class Column:
+class ColumnSample:
     name: str
     sample: Any = None  # its first rows that have values
     tables: int = 0  # how many have it
@@ -55,7 +55,7 @@ class Column:
         found = pc.unique(keys_in(lists)).drop_null().to_pylist()
         self.keys = self.keys.union(found) if len(self.keys.union(found)) <= MOST_KEYS else None
 
-    def take_keys(self, other: "Column") -> None:
+    def take_keys(self, other: "ColumnSample") -> None:
         if self.keys is not None and other.keys:
             self.keys |= other.keys
             self.lengths |= other.lengths
@@ -72,10 +72,10 @@ class Column:
         return [] if is_vector and (len(keys), self.lengths) != (1, {1}) else keys
 
 
-class Columns(dict[str, Column]):
+class ColumnSamples(dict[str, ColumnSample]):
     """Names that differ only in their spelling are one column."""
 
     def add(self, table: str, columns: Mapping[str, Any]) -> None:
         for name, values in columns.items():
             own = name if name in self else names.first_of([name], self.keys() - columns.keys()) or name
-            self.setdefault(own, Column(own)).add(table, values)
+            self.setdefault(own, ColumnSample(own)).add(table, values)

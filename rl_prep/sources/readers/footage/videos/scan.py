@@ -16,13 +16,13 @@ from rl_prep.sources.files.tables import Columns, as_arrays, table_batches
 from rl_prep.sources.files.text_options import TextOptions
 from rl_prep.sources.options import FetchOptions
 from rl_prep.sources.places.base import Files
-from rl_prep.sources.readers.video_documents import documents, path_columns, video_paths
-from rl_prep.sources.readers.video_names import Cameras
+from rl_prep.sources.readers.footage.documents import documents, path_columns, video_paths
+from rl_prep.sources.readers.footage.videos.names import Cameras
 from rl_prep.sources.roles import FLAGS, usual_roles
 
 
 @dataclass
-class Stretch:
+class Span:
     """Consecutive rows of one episode. A document is one row."""
 
     table: str
@@ -73,14 +73,14 @@ class _Restarts:
 
 class Scan:
     def __init__(self, files: Files, options: FetchOptions, has_documents: bool) -> None:
-        from rl_prep.sources.readers import video_columns  # it imports Arrow
+        from rl_prep.sources.readers.footage import samples  # it imports Arrow
 
         self.files, self.options, self.has_documents = files, options, has_documents
-        self.columns = video_columns.Columns()  # with an entry for each step
-        self.values = video_columns.Columns()  # with one for a whole episode
+        self.columns = samples.ColumnSamples()  # with an entry for each step
+        self.values = samples.ColumnSamples()  # with one for a whole episode
         self._text = TextOptions.of(options)
 
-    def _steps(self, table: str) -> Iterator[Stretch]:
+    def _steps(self, table: str) -> Iterator[Span]:
         restarts, pointers = _Restarts(), list[str]()
         for rows, columns in table_batches(self.files.path(table), table, None, self._text):
             pointers, roles = pointers or path_columns(columns), find_roles(columns, self.options)
@@ -90,9 +90,9 @@ class Scan:
             marks = zip(parts, *(columns[name].to_pylist() for name in (*ids, *pointers)), strict=True)
             for (part, *cells), same in groupby(marks):
                 paths = video_paths(dict(zip(pointers, cells[len(ids) :], strict=True)))
-                yield Stretch(table, sum(1 for _ in same), _label(cells[: len(ids)]), part, paths)
+                yield Span(table, sum(1 for _ in same), _label(cells[: len(ids)]), part, paths)
 
-    def _documents(self, table: str) -> Iterator[Stretch]:
+    def _documents(self, table: str) -> Iterator[Span]:
         self.files.get([table])
         for place, document in enumerate(documents(self.files.root, table, self._text)):
             for name, reason in document.unread.items():
@@ -102,17 +102,17 @@ class Scan:
             self.values.add(table, document.values)
             ids = find_roles(document.values, self.options).get("episode", ())
             label = _label([document.values[name][0].as_py() for name in ids])
-            yield Stretch(table, 1, label, place, document.paths, lengths, document.task)
+            yield Span(table, 1, label, place, document.paths, lengths, document.task)
 
-    def stretches(self, tables: list[str]) -> list[Stretch]:
+    def spans(self, tables: list[str]) -> list[Span]:
         """Read these tables, and take note of their columns."""
         self.files.get(tables)
-        found: list[Stretch] = []
+        found: list[Span] = []
         with track("Looking at the tables", len(tables) if len(tables) > 1 else 0, "files") as advance:
             for table in tables:
                 with reading(table):
                     found += self._documents(table) if self.has_documents else self._steps(table)
                 advance(1)
-        for place, stretch in enumerate(found):
-            stretch.place = place
+        for place, span in enumerate(found):
+            span.place = place
         return found

@@ -13,9 +13,9 @@ from rl_prep.core.progress import track, warn
 from rl_prep.disk.images import BadFrame
 from rl_prep.jobs.engine import Threads
 from rl_prep.sources.places.base import Files
+from rl_prep.sources.readers.footage.videos.names import Cameras, file_ids
+from rl_prep.sources.readers.footage.videos.scan import Span
 from rl_prep.sources.readers.source import Clip
-from rl_prep.sources.readers.video_names import Cameras, file_ids
-from rl_prep.sources.readers.video_scan import Stretch
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Recording:
     """An episode."""
 
     videos: Cameras
-    stretches: list[Stretch] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
     id: int = 0
     steps: int | None = None  # None where only the video tells
     first_frame: int = 0  # these two are for a video that holds several episodes
@@ -31,23 +31,23 @@ class Recording:
     frames: int = 0
 
 
-def own_id(stretch: Stretch) -> int | None:
-    return int(stretch.label) if stretch.label and re.fullmatch(r"\d{1,18}", stretch.label) else None
+def own_id(span: Span) -> int | None:
+    return int(span.label) if span.label and re.fullmatch(r"\d{1,18}", span.label) else None
 
 
-def gather(stretches: list[Stretch], has_documents: bool) -> list[Recording]:
+def gather(spans: list[Span], has_documents: bool) -> list[Recording]:
     found: dict[object, Recording] = {}
-    for stretch in stretches:
-        table = stretch.table if has_documents or not stretch.videos else None
-        key = table, stretch.label, stretch.part, tuple(stretch.videos.values())
-        found.setdefault(key, Recording(stretch.videos)).stretches.append(stretch)
+    for span in spans:
+        table = span.table if has_documents or not span.videos else None
+        key = table, span.label, span.part, tuple(span.videos.values())
+        found.setdefault(key, Recording(span.videos)).spans.append(span)
     return list(found.values())
 
 
 def give_ids(recordings: list[Recording], tables: list[str]) -> bool:
     """The tables' own numbers, else those of the files, else running ones. Says whether they are the tables' own."""
-    own = [number for each in recordings if (number := own_id(each.stretches[0])) is not None]
-    files, by_file = [each.stretches[0].table for each in recordings], dict(zip(tables, file_ids(tables), strict=True))
+    own = [number for each in recordings if (number := own_id(each.spans[0])) is not None]
+    files, by_file = [each.spans[0].table for each in recordings], dict(zip(tables, file_ids(tables), strict=True))
     are_own = len(set(own)) == len(recordings)
     others = [by_file[name] for name in files] if len(set(files)) == len(files) else range(len(files))
     for recording, number in zip(recordings, own if are_own else others, strict=True):
@@ -60,14 +60,14 @@ def place_in_videos(recordings: list[Recording]) -> None:
     totals: Counter[str] = Counter()
     shown = [(each, next(iter(each.videos.values()))) for each in recordings if each.videos]
     for recording, video in shown:
-        recording.steps, recording.first_frame = sum(each.rows for each in recording.stretches), totals[video]
+        recording.steps, recording.first_frame = sum(each.rows for each in recording.spans), totals[video]
         totals[video] += recording.steps
     for recording, video in shown:
         recording.steps_after = totals[video] - recording.first_frame - (recording.steps or 0)
-        first, last = recording.stretches[0].place, recording.stretches[-1].place
-        if recording.steps != totals[video] and last - first >= len(recording.stretches):
+        first, last = recording.spans[0].place, recording.spans[-1].place
+        if recording.steps != totals[video] and last - first >= len(recording.spans):
             raise DataError(
-                f"{video} holds several episodes, but their rows alternate in {recording.stretches[0].table}. Put the "
+                f"{video} holds several episodes, but their rows alternate in {recording.spans[0].table}. Put the "
                 "rows in the order of the frames."
             )
 
@@ -102,7 +102,7 @@ def _own_frames(recording: Recording, counts: dict[str, int]) -> int:
         steps = recording.first_frame + recording.steps + recording.steps_after
         for video, found in counts.items():
             if found - steps not in (0, 1):
-                raise mismatch(video, found, recording.stretches[0].table, count(steps, "step"))
+                raise mismatch(video, found, recording.spans[0].table, count(steps, "step"))
     for video, found in others:
         if found != frames:
             raise DataError(

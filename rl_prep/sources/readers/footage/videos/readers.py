@@ -11,9 +11,9 @@ from rl_prep.core.arrays import Array
 from rl_prep.sources.files.errors import reading
 from rl_prep.sources.files.tables import as_arrays, table_batches
 from rl_prep.sources.files.text_options import TextOptions
+from rl_prep.sources.readers.footage.documents import Document, documents
+from rl_prep.sources.readers.footage.videos.recordings import Recording
 from rl_prep.sources.readers.source import Block, Reader, Unit
-from rl_prep.sources.readers.video_documents import Document, documents
-from rl_prep.sources.readers.video_recordings import Recording
 
 TASK = "task_index"
 
@@ -21,7 +21,7 @@ _BLOCK_ROWS = 4096
 
 
 @dataclass(frozen=True)
-class Piece:
+class EpisodeRows:
     """Rows of a table that belong to one episode."""
 
     rows: int
@@ -33,17 +33,17 @@ class Piece:
 
 @dataclass(frozen=True)
 class PairedUnit(Unit):
-    pieces: tuple[Piece, ...] = ()
+    pieces: tuple[EpisodeRows, ...] = ()
 
 
 def paired_units(recordings: list[Recording], chosen: list[Recording], tasks: list[str]) -> list[PairedUnit]:
     """The tables that hold the chosen episodes."""
     codes = {text: code for code, text in enumerate(tasks)}
-    pieces: dict[str, dict[int, Piece]] = {stretch.table: {} for each in chosen for stretch in each.stretches}
+    pieces: dict[str, dict[int, EpisodeRows]] = {span.table: {} for each in chosen for span in each.spans}
     for each in recordings:
-        for stretch in (stretch for stretch in each.stretches if stretch.table in pieces):
-            piece = Piece(stretch.rows, each.id, each.frames, each.steps, codes.get(stretch.task))
-            pieces[stretch.table][stretch.place] = piece
+        for span in (span for span in each.spans if span.table in pieces):
+            piece = EpisodeRows(span.rows, each.id, each.frames, each.steps, codes.get(span.task))
+            pieces[span.table][span.place] = piece
     return [
         PairedUnit(table, continues=True, pieces=tuple(found[place] for place in sorted(found)))
         for table, found in pieces.items()
@@ -67,7 +67,7 @@ class StepsBesideVideos(VideosAlone):
     keys: Mapping[str, Sequence[str]] = field(default_factory=dict)  # for each multi-hot column
 
     def blocks(self, unit: Unit) -> Iterator[Block]:
-        from rl_prep.sources.readers.video_columns import as_steps  # it imports Arrow
+        from rl_prep.sources.readers.footage.samples import as_steps  # it imports Arrow
 
         pieces, done = cast(PairedUnit, unit).pieces, 0
         ids, stops = np.array([each.episode for each in pieces]), np.cumsum([each.rows for each in pieces])
@@ -88,8 +88,8 @@ def _with_last_row(values: Array, rows: int) -> Array:
 
 @dataclass(frozen=True)
 class DocumentsBesideVideos(StepsBesideVideos):
-    def _episode(self, document: Document, piece: Piece) -> Iterator[Block]:
-        from rl_prep.sources.readers.video_columns import as_steps
+    def _episode(self, document: Document, piece: EpisodeRows) -> Iterator[Block]:
+        from rl_prep.sources.readers.footage.samples import as_steps
 
         spelled = {name: names.first_of([name], [*document.lists, *document.values]) for name in self.layout.shapes}
         lists = {name: document.lists[own] for name, own in spelled.items() if own in document.lists}

@@ -15,11 +15,11 @@ from rl_prep.sources.files.kinds import is_metadata, kind_of_name
 from rl_prep.sources.files.tables import Columns
 from rl_prep.sources.files.text_options import TextOptions
 from rl_prep.sources.places.base import Files
+from rl_prep.sources.readers.footage.documents import ARRAY_SUFFIXES, documents, path_columns
+from rl_prep.sources.readers.footage.videos.names import BY_FOLDER, BY_NAME, BY_NUMBER, SAME_NAME, Cameras, pair, parts
+from rl_prep.sources.readers.footage.videos.scan import Scan, Span, find_roles
 from rl_prep.sources.readers.survey import Survey
 from rl_prep.sources.readers.table_samples import head
-from rl_prep.sources.readers.video_documents import ARRAY_SUFFIXES, documents, path_columns
-from rl_prep.sources.readers.video_names import BY_FOLDER, BY_NAME, BY_NUMBER, SAME_NAME, Cameras, pair, parts
-from rl_prep.sources.readers.video_scan import Scan, Stretch, find_roles
 
 _ABSOLUTE = re.compile(r"(\w+:)?[/\\]")
 _MOST_LOOKS = 8  # at tables of different kinds, for one that belongs to the videos
@@ -36,13 +36,13 @@ def _find(files: Files, table: str, path: str) -> str | None:
     return None
 
 
-def _follow_paths(files: Files, stretches: list[Stretch]) -> None:
+def _follow_paths(files: Files, spans: list[Span]) -> None:
     absolute: dict[str, str] = {}  # the absolute path that led to each file
     missing = []
-    for stretch in stretches:
-        paths, stretch.videos = stretch.videos, {}
+    for span in spans:
+        paths, span.videos = span.videos, {}
         for camera, path in paths.items():
-            if not (video := _find(files, stretch.table, path)):
+            if not (video := _find(files, span.table, path)):
                 missing.append(path)
             elif _ABSOLUTE.match(path) and absolute.setdefault(video, path) != path:
                 raise DataError(
@@ -50,18 +50,18 @@ def _follow_paths(files: Files, stretches: list[Stretch]) -> None:
                     "Add the missing folder, or make the paths relative."
                 )
             else:
-                stretch.videos[camera] = video
+                span.videos[camera] = video
     leave_out("file", missing, "a table names it, but it is not in the data set")
 
 
-def _episode_name(stretch: Stretch) -> str:
+def _episode_name(span: Span) -> str:
     """What the episode's table would be called if it had one of its own."""
-    label = str(stretch.label)
-    return posixpath.join(posixpath.dirname(stretch.table), f"episode_{label}.id" if label.isdigit() else f"{label}.id")
+    label = str(span.label)
+    return posixpath.join(posixpath.dirname(span.table), f"episode_{label}.id" if label.isdigit() else f"{label}.id")
 
 
-def _by_episode(videos: list[str], stretches: Iterable[Stretch]) -> dict[str, Cameras]:
-    episodes = list(dict.fromkeys(_episode_name(each) for each in stretches if each.label is not None))
+def _by_episode(videos: list[str], spans: Iterable[Span]) -> dict[str, Cameras]:
+    episodes = list(dict.fromkeys(_episode_name(each) for each in spans if each.label is not None))
     return pair(videos, episodes, BY_NUMBER) or pair(videos, episodes, BY_NAME)
 
 
@@ -70,19 +70,19 @@ class Pairing:
     by: str  # "path", "name" or "episode"
     tables: list[str]
     has_documents: bool
-    first: list[Stretch]  # those of the first table
+    first: list[Span]  # those of the first table
     named: dict[str, Cameras] = field(default_factory=dict)
 
-    def give_videos(self, files: Files, stretches: list[Stretch], videos: list[str]) -> None:
-        """Put each stretch's video files in the place of the paths that it may have."""
+    def give_videos(self, files: Files, spans: list[Span], videos: list[str]) -> None:
+        """Put each span's video files in the place of the paths that it may have."""
         if self.by == "path":
-            _follow_paths(files, stretches)
+            _follow_paths(files, spans)
             return
-        missing = (path for stretch in stretches for path in stretch.videos.values())
+        missing = (path for span in spans for path in span.videos.values())
         leave_out("file", missing, f"a table names it, but it is not there, so the videos are paired by {self.by}")
-        episodes = _by_episode(videos, stretches) if self.by == "episode" else {}
-        for stretch in stretches:
-            stretch.videos = self.named.get(stretch.table) or episodes.get(_episode_name(stretch), {})
+        episodes = _by_episode(videos, spans) if self.by == "episode" else {}
+        for span in spans:
+            span.videos = self.named.get(span.table) or episodes.get(_episode_name(span), {})
 
 
 def all_tables(survey: Survey) -> list[str]:
@@ -115,7 +115,7 @@ def _has_documents(table: str, columns: Columns, survey: Survey) -> bool:
 
 def _has_frames(survey: Survey, table: str, columns: Columns, has_documents: bool) -> bool:
     """Whether the table has pictures of its own, beside which a video is only a preview."""
-    from rl_prep.sources.readers.video_columns import as_steps  # it imports Arrow
+    from rl_prep.sources.readers.footage.samples import as_steps  # it imports Arrow
 
     with reading(table), closing(documents(survey.files.root, table, TextOptions.of(survey.options))) as found:
         steps = next(found).lists if has_documents else columns
@@ -136,7 +136,7 @@ def _try_table(
     has_documents = is_arrays or _has_documents(table, columns, survey)
     if _has_frames(survey, table, columns, has_documents):
         return None
-    first = Scan(files, options, has_documents).stretches([table])
+    first = Scan(files, options, has_documents).spans([table])
     if any(_find(files, table, path) for each in first for path in each.videos.values()):
         alike = [name for name in tables if posixpath.splitext(name)[1] == posixpath.splitext(table)[1]]
         return Pairing("path", alike, has_documents, first)

@@ -11,9 +11,9 @@ from rl_prep.core.progress import note
 from rl_prep.sources.account import leave_out
 from rl_prep.sources.files.frames import is_camera
 from rl_prep.sources.options import FetchOptions
+from rl_prep.sources.readers.footage.videos.recordings import Recording, mismatch
+from rl_prep.sources.readers.footage.videos.scan import Scan, find_roles
 from rl_prep.sources.readers.layout import Layout
-from rl_prep.sources.readers.video_recordings import Recording, mismatch
-from rl_prep.sources.readers.video_scan import Scan, find_roles
 from rl_prep.sources.roles import FLAGS
 
 _MOST_IN_A_VALUE = 4  # a list of no more, such as a size or a box, does not give the number of steps
@@ -27,7 +27,7 @@ def _needed(columns: Collection[str], options: FetchOptions) -> list[str]:
 
 
 def count_steps(recording: Recording, options: FetchOptions) -> None:
-    lists = {name: length for name, length in recording.stretches[0].lists.items() if length}
+    lists = {name: length for name, length in recording.spans[0].lists.items() if length}
     needed, longest = _needed(lists, options), max(lists.values(), default=0)
     recording.steps = lists[needed[0]] if needed else longest if longest > _MOST_IN_A_VALUE else None
 
@@ -36,7 +36,7 @@ def _fit_lists(recordings: list[Recording], options: FetchOptions) -> set[str]:
     """Hold the documents' lists against their frames, and give those that have no entry for each step."""
     unfit = set()
     for recording in recordings:
-        table, lists, frames = recording.stretches[0].table, recording.stretches[0].lists, recording.frames
+        table, lists, frames = recording.spans[0].table, recording.spans[0].lists, recording.frames
         if recording.steps is None and frames > 1 and frames - 1 in lists.values() and frames not in lists.values():
             recording.steps = frames - 1
         odd = {name for name, length in lists.items() if length not in (recording.steps, frames)}
@@ -48,7 +48,7 @@ def _fit_lists(recordings: list[Recording], options: FetchOptions) -> set[str]:
 
 def step_sample(scan: Scan, recordings: list[Recording]) -> tuple[dict[str, Array], dict[str, list[str]]]:
     """The first rows of each column to read, and the keys of those that become multi-hot."""
-    from rl_prep.sources.readers.video_columns import as_steps  # it imports Arrow
+    from rl_prep.sources.readers.footage.samples import as_steps  # it imports Arrow
 
     options, columns = scan.options, dict(scan.columns)
     keys = {name: column.key_order for name, column in columns.items() if column.key_order}

@@ -7,8 +7,8 @@ from itertools import pairwise
 from rl_prep.core.errors import DataError
 from rl_prep.core.messages import count, listing
 from rl_prep.core.progress import warn
-from rl_prep.sources.readers.picture_episodes import PictureEpisode
-from rl_prep.sources.readers.picture_names import split_stem
+from rl_prep.sources.readers.footage.pictures.episodes import PictureEpisode
+from rl_prep.sources.readers.footage.pictures.names import split_stem
 
 _TIMES = 10**9  # from here on, a number is a time stamp
 _REMEDY = "or leave the episode out with --episodes"

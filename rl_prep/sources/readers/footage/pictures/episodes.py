@@ -15,7 +15,7 @@ from rl_prep.disk import images
 from rl_prep.sources.files.errors import reading
 from rl_prep.sources.files.text_options import TextOptions
 from rl_prep.sources.places.root import Root
-from rl_prep.sources.readers.picture_tables import Steps, Table, joined, read_table, step_columns, table_parts
+from rl_prep.sources.readers.footage.pictures.tables import Steps, Table, joined, read_table, step_columns, table_parts
 from rl_prep.sources.readers.source import Block, Reader, Unit
 from rl_prep.sources.roles import FLAGS, KEYS
 

@@ -15,9 +15,9 @@ from rl_prep.sources.files.errors import reading
 from rl_prep.sources.files.tables import as_arrays
 from rl_prep.sources.files.text_options import TextOptions
 from rl_prep.sources.places.base import Files
-from rl_prep.sources.readers.picture_episodes import PictureEpisode
-from rl_prep.sources.readers.picture_names import Parts
-from rl_prep.sources.readers.picture_tables import Table, joined, table_parts
+from rl_prep.sources.readers.footage.pictures.episodes import PictureEpisode
+from rl_prep.sources.readers.footage.pictures.names import Parts
+from rl_prep.sources.readers.footage.pictures.tables import Table, joined, table_parts
 
 _SHARD = re.compile(r"\d-of-\d|(^|/)(part|shard|file|train)[-_]?\d+\.")
 

@@ -15,7 +15,12 @@ from rl_prep.sources.files.text_options import TextOptions
 from rl_prep.sources.options import FetchOptions
 from rl_prep.sources.places.base import Files
 from rl_prep.sources.readers.choose_layout import choose_layout
-from rl_prep.sources.readers.picture_episodes import PictureEpisode, PictureReader, episode_steps, picture_units
+from rl_prep.sources.readers.footage.pictures.episodes import (
+    PictureEpisode,
+    PictureReader,
+    episode_steps,
+    picture_units,
+)
 from rl_prep.sources.readers.source import SAMPLE_ROWS, Source, Unit
 
 

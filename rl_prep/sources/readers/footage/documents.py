@@ -12,7 +12,7 @@ from rl_prep.sources.files.npz import NpzArray
 from rl_prep.sources.files.tables import Columns, table_batches
 from rl_prep.sources.files.text_options import TextOptions
 from rl_prep.sources.places.root import Root
-from rl_prep.sources.readers.video_names import CAMERA, Cameras
+from rl_prep.sources.readers.footage.videos.names import CAMERA, Cameras
 
 ARRAY_SUFFIXES = (".npz", ".npy")
 
