@@ -4,7 +4,7 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any
 
 import pyarrow as pa
@@ -60,7 +60,28 @@ def _column(cells: list[Any], is_id: bool) -> pa.Array:
     try:
         return pa.array(cells)
     except (pa.ArrowException, OverflowError):
+        if all(isinstance(cell, dict | None) for cell in cells):
+            return _objects(cells)
+        if all(cell is None or _is_object_list(cell) for cell in cells):
+            return _object_lists(cells)
         return pa.array([cell if cell is None or isinstance(cell, str) else json.dumps(cell) for cell in cells])
+
+
+def _objects(cells: list[Record | None]) -> pa.Array:
+    """Field by field, so that one of mixed types leaves the others as they are."""
+    fields = list(dict.fromkeys(name for cell in cells for name in cell or ()))
+    columns = [_column([cell.get(name) if cell else None for cell in cells], is_id=False) for name in fields]
+    return pa.StructArray.from_arrays(columns, fields)
+
+
+def _is_object_list(cell: Any) -> bool:
+    return isinstance(cell, list) and all(isinstance(item, dict) for item in cell)
+
+
+def _object_lists(cells: list[list[Record] | None]) -> pa.Array:
+    offsets = pa.array([0, *accumulate(len(cell or ()) for cell in cells)], pa.int32())
+    items = _objects([item for cell in cells for item in cell or ()])
+    return pa.ListArray.from_arrays(offsets, items, mask=pa.array([cell is None for cell in cells]))
 
 
 def _cells(records: Sequence[Record], lines: Sequence[int], is_id: IsId) -> Cells:
