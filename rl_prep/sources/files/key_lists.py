@@ -29,14 +29,23 @@ def as_key_lists(name: str, column: pa.Array) -> pa.Array | None:
     return column if numbered or kind in (pa.string(), pa.large_string(), pa.null()) else None
 
 
-def keys_in(lists: pa.Array) -> pa.Array:
+def _keys_in(lists: pa.Array) -> pa.Array:
     return lists.flatten().cast(pa.string())
+
+
+def distinct_keys(lists: pa.Array) -> set[str]:
+    return set(pc.unique(_keys_in(lists)).drop_null().to_pylist())
+
+
+def list_lengths(column: pa.Array) -> set[int]:
+    """Nothing for a column that does not hold lists."""
+    return set(pc.unique(pc.list_value_length(column)).to_pylist()) if is_list(column.type) else set()
 
 
 def multi_hot(lists: pa.Array, keys: Sequence[str]) -> Array:
     """uint8 [rows, keys], masked where a row is null."""
     rows = np.repeat(np.arange(len(lists)), pc.list_value_length(lists).fill_null(0).to_numpy())
-    places = pc.index_in(keys_in(lists), pa.array(keys, pa.string())).fill_null(-1).to_numpy()
+    places = pc.index_in(_keys_in(lists), pa.array(keys, pa.string())).fill_null(-1).to_numpy()
     hot = np.zeros((len(lists), len(keys)), np.uint8)
     hot[rows[places >= 0], places[places >= 0]] = 1  # a null among the keys names none
     if not lists.null_count:

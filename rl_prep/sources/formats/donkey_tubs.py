@@ -69,7 +69,7 @@ def _episodes(files: Files, tub: str, catalogs: Table, text: TextOptions) -> Ite
     cameras = [name for name, values in records.items() if is_path(first_value(values))]
     if not cameras:
         raise DataError(f"The records of {catalogs[0]} name no pictures. Leave that tub out with --ignore.")
-    if "user/mode" in records and (piloted := np.count_nonzero(records["user/mode"] != "user")):
+    if "user/mode" in records and (piloted := int(np.count_nonzero(records["user/mode"] != "user"))):
         warn(f"A pilot drove in {count(piloted, 'record')} of {tub or 'the tub'}, where user/angle is not what it did.")
     deleted = _deleted(files, tub)
     gone = (value for name in cameras for value in records[name][np.isin(records["_index"], deleted)])
@@ -88,7 +88,7 @@ def open_source(survey: Survey) -> Source:
     files, options, text = survey.files, survey.options, TextOptions.of(survey.options)
     if files.single:
         raise DataError(f"{files.label} is one file of a Donkey Car tub. Fetch the folder that holds it.")
-    tubs = defaultdict(list)
+    tubs: dict[str, list[str]] = defaultdict(list)
     for name in select_split(files, [name for name in files.sizes if _CATALOG.search(name)], options):
         tubs[posixpath.dirname(name)] += [name] * bool(files.sizes[name])
     found = (episode for tub, own in tubs.items() if own for episode in _episodes(files, tub, tuple(own), text))

@@ -10,12 +10,14 @@ from rl_prep.sources.files.errors import reading
 from rl_prep.sources.files.frames import is_camera
 from rl_prep.sources.files.kinds import TABLE_KINDS, kind_of_name
 from rl_prep.sources.files.tables import Columns, as_arrays
+from rl_prep.sources.readers.footage.documents import first_lists
+from rl_prep.sources.readers.footage.file_names import family, own_numbers
 from rl_prep.sources.readers.footage.pictures.episodes import PictureEpisode
 from rl_prep.sources.readers.footage.pictures.numbers import check_numbers
-from rl_prep.sources.readers.footage.pictures.pairing import SharedTable, family, own_numbers
+from rl_prep.sources.readers.footage.pictures.pairing import SharedTable
 from rl_prep.sources.readers.footage.pictures.source import chosen_episodes, picture_source, with_chosen_cameras
 from rl_prep.sources.readers.footage.pictures.survey import FEW, NAMES_SPLIT, PictureSurvey
-from rl_prep.sources.readers.footage.pictures.tables import Table, lists_of
+from rl_prep.sources.readers.footage.pictures.tables import Table
 from rl_prep.sources.readers.source import Source
 from rl_prep.sources.readers.survey import Survey
 from rl_prep.sources.readers.table_samples import head
@@ -24,7 +26,7 @@ from rl_prep.sources.roles import FLAGS
 
 def _has_frames(name: str, columns: Columns) -> bool:
     with reading(name):
-        return any(is_camera(*pair) for own in (columns, lists_of(columns)) for pair in as_arrays(own).items())
+        return any(is_camera(*pair) for own in (columns, first_lists(columns)) for pair in as_arrays(own).items())
 
 
 def _fit_own_tables(found: PictureSurvey) -> bool:
@@ -85,7 +87,7 @@ def _with_tables(found: PictureSurvey) -> list[PictureEpisode]:
     episodes, must_be_whole = list(found.episodes.values()), found.survey.options.episodes is None
     if len(episodes) == 1:
         return _in_one_folder(found, episodes[0])
-    owned = {family(name) for episode in episodes for name in episode.files}
+    owned = {family(name) for episode in episodes for table in episode.tables for name in table}
     if orphans := [table for table in found.loose if family(table[0]) in owned]:
         if must_be_whole:
             raise DataError(

@@ -2,9 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
-
-from rl_prep.core.arrays import Array
 from rl_prep.core.errors import OptionError
 from rl_prep.disk.images import SUFFIXES
 from rl_prep.sources.account import leave_out
@@ -14,12 +11,12 @@ from rl_prep.sources.options import FetchOptions
 from rl_prep.sources.places.base import Files
 from rl_prep.sources.places.splits import select_split
 from rl_prep.sources.readers.choose_layout import choose_layout
-from rl_prep.sources.readers.footage.videos import layout as video_layout
+from rl_prep.sources.readers.footage.columns import ChosenColumns
 from rl_prep.sources.readers.footage.videos import names as video_names
+from rl_prep.sources.readers.footage.videos.document_steps import unfit_lists
 from rl_prep.sources.readers.footage.videos.gathering import find_recordings
 from rl_prep.sources.readers.footage.videos.pairing import Pairing, all_tables, find_pairing, of_other_splits
 from rl_prep.sources.readers.footage.videos.readers import (
-    TASK,
     DocumentsBesideVideos,
     EpisodeRows,
     PairedUnit,
@@ -29,10 +26,10 @@ from rl_prep.sources.readers.footage.videos.readers import (
 )
 from rl_prep.sources.readers.footage.videos.recordings import (
     Recording,
+    chosen_cameras,
     clips,
     count_frames,
 )
-from rl_prep.sources.readers.footage.videos.scan import Scan
 from rl_prep.sources.readers.layout import Layout
 from rl_prep.sources.readers.source import Source
 from rl_prep.sources.readers.survey import Survey
@@ -71,7 +68,7 @@ def _choose(
     """The episodes that the options ask for, with their frames counted; all cameras; those to keep; the frame rate."""
     chosen = [recordings[at] for at in options.choose([each.id for each in recordings])]
     found = list(dict.fromkeys(camera for each in chosen for camera in each.videos))
-    cameras = video_layout.chosen_cameras(found, options)
+    cameras = chosen_cameras(found, options)
     used = {each.videos.get(camera) for each in chosen for camera in cameras}
     unused = (video for each in recordings for video in each.videos.values() if video not in used)
     leave_out("file", unused, "not of the chosen episodes and cameras", warning=False)
@@ -84,53 +81,44 @@ def _videos_alone(files: Files, options: FetchOptions) -> Source:
     recordings = [Recording(videos, id=number) for videos, number in zip(episodes, ids, strict=True)]
     chosen, found, cameras, fps = _choose(files, recordings, options)
     layout = choose_layout("videos", {}, options, alignment="from", whole_episodes=True, videos=found)
-    units = [PairedUnit(each.videos[cameras[0]], pieces=(EpisodeRows(1, each.id, each.frames),)) for each in chosen]
+    units = [PairedUnit(each.videos[cameras[0]], members=(EpisodeRows(1, each.id, each.frames),)) for each in chosen]
     return Source(files, VideosAlone(files.root, layout), units, clips=clips(chosen, cameras), fps=fps, selected=True)
 
 
-def _layout(scan: Scan, sample: dict[str, Array], cameras: list[str], are_own: bool, has_last: bool) -> Layout:
+def _layout(columns: ChosenColumns, cameras: list[str], has_documents: bool, are_own: bool, has_last: bool) -> Layout:
     """`are_own` says whether the ids are those of the tables, and `has_last` whether a video has a frame more."""
-    layout = choose_layout(
-        "videos, with a document an episode" if scan.has_documents else "videos, with a step a row",
-        sample,
-        video_layout.without_empty_actions(scan),
-        alignment="from",
-        whole_episodes=scan.has_documents,
-        videos=cameras,
-        use_next=False,
-    )
+    format = "videos, with a document an episode" if has_documents else "videos, with a step a row"
+    layout = columns.layout(format, cameras, whole_episodes=has_documents)
     if has_last and layout.alignment == "into":
         raise OptionError(
             "The videos have a frame more than there are steps, so each action lies between its row's frame and the "
             "next. Leave out --alignment into."
         )
     roles = {role: columns for role, columns in layout.roles.items() if role != "episode" or are_own}
-    return replace(layout, roles=roles, pads_all_columns=has_last and not scan.has_documents)
+    return replace(layout, roles=roles, pads_all_columns=has_last and not has_documents)
 
 
 def _with_tables(survey: Survey, pairing: Pairing, videos: list[str]) -> Source:
     files, options, has_documents = survey.files, survey.options, pairing.has_documents
-    scan, recordings, are_own = find_recordings(survey, pairing, videos)
+    samples, recordings, are_own = find_recordings(survey, pairing, videos)
     chosen, found, cameras, fps = _choose(files, [each for each in recordings if each.videos], options)
     longer = frozenset(each.id for each in chosen if each.steps is not None and each.frames > each.steps)
     last_states = frozenset() if has_documents else longer  # a document's reader gives that row itself
-    sample, keys = video_layout.step_sample(scan, chosen)
-    tasks = sorted({each.spans[0].task for each in chosen})
-    texts = {TASK: tasks} if any(tasks) and TASK not in sample else {}
-    layout = _layout(scan, sample | dict.fromkeys(texts, np.zeros(1, np.int64)), found, are_own, bool(longer))
-    video_layout.say_keys(keys, bool(layout.action))
+    unfit = unfit_lists(chosen, options) if has_documents else ()
+    columns = ChosenColumns(samples, unfit, (each.spans[0].task for each in chosen), options)
+    layout = _layout(columns, found, has_documents, are_own, bool(longer))
     reader = DocumentsBesideVideos if has_documents else StepsBesideVideos
     return Source(
         files,
-        reader(files.root, layout, TextOptions.of(options), keys),
-        paired_units(recordings, chosen, texts.get(TASK, [])),
+        reader(files.root, layout, TextOptions.of(options), columns.keys),
+        paired_units(recordings, chosen, columns.task_codes),
         lengths={each.id: each.frames - (each.id in last_states) for each in chosen},
         metadata="the tables",
         clips=clips(chosen, cameras),
         last_states=last_states,
-        texts=texts,
+        texts=columns.texts,
         fps=fps,
-        dimensions=video_layout.dimensions(layout, keys),
+        dimensions=columns.dimensions(layout),
         selected=True,
     )
 

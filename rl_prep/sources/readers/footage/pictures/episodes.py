@@ -2,22 +2,30 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import groupby
+from dataclasses import dataclass, field, replace
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
 
-from rl_prep.core import names
 from rl_prep.core.arrays import Array
 from rl_prep.core.errors import DataError
 from rl_prep.disk import images
 from rl_prep.sources.files.errors import reading
 from rl_prep.sources.files.text_options import TextOptions
 from rl_prep.sources.places.root import Root
-from rl_prep.sources.readers.footage.pictures.tables import Steps, Table, joined, read_table, step_columns, table_parts
-from rl_prep.sources.readers.source import Block, Reader, Unit
-from rl_prep.sources.roles import FLAGS, KEYS
+from rl_prep.sources.readers.footage.documents import documents
+from rl_prep.sources.readers.footage.pictures.tables import (
+    EpisodeSteps,
+    Table,
+    joined,
+    read_table,
+    table_parts,
+)
+from rl_prep.sources.readers.footage.reader import FootageReader
+from rl_prep.sources.readers.footage.restarts import Restarts
+from rl_prep.sources.readers.footage.samples import as_steps
+from rl_prep.sources.readers.source import Block, Unit
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,7 @@ class PictureEpisode:
     tables: Sequence[Table] = ()  # those that hold this episode alone
     shared: Table = ()  # one that holds other episodes too
     rows: Array = field(default_factory=lambda: np.zeros(0, np.int64))  # its rows in `shared`, rising
+    arrays: Sequence[str] = ()  # its .npy files
 
     @property
     def length(self) -> int:
@@ -35,8 +44,8 @@ class PictureEpisode:
 
     @property
     def files(self) -> list[str]:
-        """Those of its tables."""
-        return [name for table in (self.shared, *self.tables) for name in table]
+        """Those of its steps."""
+        return [name for table in (self.shared, *self.tables, self.arrays) for name in table]
 
 
 @dataclass(frozen=True)
@@ -44,13 +53,14 @@ class PictureUnit(Unit):
     """An episode, or those that share a table. It goes by its first table, or else by its first picture."""
 
     members: Sequence[PictureEpisode] = ()
+    task_codes: Mapping[str, int] = field(default_factory=dict)  # for the members' texts
 
 
 def picture_units(episodes: Sequence[PictureEpisode]) -> list[PictureUnit]:
     groups = [list(group) for _, group in groupby(episodes, lambda episode: episode.shared or episode.folder)]
     return [
         PictureUnit(
-            (group[0].files or next(iter(group[0].pictures.values())))[0],
+            next(chain(group[0].files, *group[0].pictures.values())),
             tuple((episode.id or 0, episode.folder) for episode in group),
             members=group,
         )
@@ -77,61 +87,56 @@ def _shared_rows(root: Root, members: Sequence[PictureEpisode], text: TextOption
                 return
 
 
-def episode_steps(root: Root, unit: Unit, text: TextOptions) -> Iterator[tuple[PictureEpisode, Steps]]:
+def episode_steps(root: Root, unit: Unit, text: TextOptions) -> Iterator[tuple[PictureEpisode, EpisodeSteps]]:
     assert isinstance(unit, PictureUnit)
     shared = _shared_rows(root, unit.members, text)
     for episode in unit.members:
+        steps = EpisodeSteps(episode.folder, episode.length, list(episode.pictures), text)
         with reading(unit.name):
             tables = {episode.shared: next(shared)} if episode.shared else {}
-            tables |= {table: read_table(root, table, text) for table in episode.tables}
-            steps = step_columns(tables, episode.length, episode.folder, list(episode.pictures), text)
+            steps.add_tables(tables | {table: read_table(root, table, text) for table in episode.tables})
+        for name in episode.arrays:
+            with reading(name):
+                for document in documents(root, name, text):
+                    steps.add_document((name,), document)
         yield episode, steps
 
 
 @dataclass(frozen=True)
-class PictureReader(Reader):
-    text: TextOptions
+class PictureReader(FootageReader):
+    def _count_steps(self, episode: PictureEpisode, lists: Mapping[str, Any]) -> int:
+        """One fewer than the pictures where the lists are short, which the actions or rewards must then be too."""
+        rows = episode.length
+        short = {name for name, entries in lists.items() if len(entries) < rows}
+        acting = {self.layout.role("reward"), *self.layout.roles.get("action", ())} & lists.keys()
+        if short and acting and not short & acting:
+            raise DataError(
+                f"{episode.folder} has {rows} pictures and as many actions or rewards, but {rows - 1} entries in "
+                f"{min(short)!r}. Repair that, or leave the episode out with --episodes."
+            )
+        return rows - bool(short)
 
-    def _with_last_state(self, name: str, values: Array) -> Array:
-        values = values[np.append(np.arange(len(values)), -1)]
-        if values.dtype.kind in "biuf" and name == self.layout.role("step"):
-            values[-1] += 1
-        elif not any(name in self.layout.roles.get(role, ()) for role in KEYS):
-            values[-1] = None if values.dtype == object else 0
-        return values
-
-    def _starts(self, columns: Mapping[str, Array], rows: int, steps: int) -> Array:
-        """A folder may hold several episodes. Its table shows that by a new id, a restart, or an end flag."""
-        starts, ended = np.arange(rows) == 0, np.zeros(steps, bool)
-        for role in ("episode", "step", *FLAGS):
-            if (name := self.layout.role(role)) is None or name not in columns:
-                continue
-            values = np.ma.filled(columns[name][:steps], 0).reshape(steps)
-            if role == "episode":
-                starts[1:steps] |= values[1:] != values[:-1]
-            elif role == "step":
-                starts[1:steps] |= (values[1:] == values[0]) & (values[:-1] != values[0])
-            elif values.dtype != object and not (self.layout.role("episode") or self.layout.role("step")):
-                ended |= np.nan_to_num(values) != 0
-        starts[1:steps] |= ended[:-1] & ~ended[1:]
+    def _starts(self, lists: Mapping[str, Any], rows: int, steps: int) -> Array:
+        """A folder may hold several episodes. Its table shows that by a new id, or as `Restarts` finds them."""
+        roles = {role: found for role, found in self.layout.roles.items() if lists.keys() >= set(found)}
+        starts = np.zeros(rows, bool)
+        if "step" in roles or "episode" not in roles:
+            starts[:steps] = Restarts(marks_linger=True).among(steps, lists, roles)
+        if "episode" in roles:
+            ids = np.ma.filled(as_steps(lists[roles["episode"][0]][:steps]), 0).reshape(steps)
+            starts[1:steps] |= ids[1:] != ids[:-1]
+        starts[0] = True
         return starts
 
     def blocks(self, unit: Unit) -> Iterator[Block]:
-        for episode, steps in episode_steps(self.root, unit, self.text):
-            spelled = {name: names.first_of([name], steps.columns) for name in self.layout.shapes}
-            columns = {name: steps.columns[own] for name, own in spelled.items() if own}
-            rows = episode.length
-            short = frozenset(name for name, values in columns.items() if len(values) < rows)
-            acting = {self.layout.role("reward"), *self.layout.roles.get("action", ())} & columns.keys()
-            no_action = (np.arange(rows) == rows - 1) & bool(short & acting if acting else short)
-            starts = self._starts(columns, rows, rows - bool(short))
-            columns |= {name: self._with_last_state(name, columns[name]) for name in short}
-            if short and not no_action[-1]:
-                raise DataError(
-                    f"{episode.folder} has {rows} pictures and as many actions or rewards, but {rows - 1} entries in "
-                    f"{min(short)!r}. Repair that, or leave the episode out with --episodes."
-                )
-            yield Block(rows, columns, episode.id, starts, no_action, short)
+        assert isinstance(unit, PictureUnit)
+        for episode, found in episode_steps(self.root, unit, self.text):
+            document = self.stored_part(found.document)
+            steps, task = self._count_steps(episode, document.lists), unit.task_codes.get(document.task)
+            starts = self._starts(document.lists, episode.length, steps)
+            for block in self.document_blocks(document, episode.id, episode.length, steps, task):
+                yield replace(block, starts=starts[: block.rows])
+                starts = starts[block.rows :]
 
     def frames(self, unit: Unit, column: str) -> Iterator[str]:
         assert isinstance(unit, PictureUnit)

@@ -8,6 +8,7 @@ from functools import lru_cache
 
 from rl_prep.core.messages import natural
 from rl_prep.disk.images import SUFFIXES
+from rl_prep.sources.readers.footage.file_names import EPISODE_WORDS, LENS_WORDS, SEPARATORS, VIEW_WORDS
 
 Parts = tuple[str, ...]
 Numbered = list[tuple[int, str]]  # one camera's pictures of one episode, each with its number, in order
@@ -17,15 +18,14 @@ _ILLUSTRATION = re.compile(
     r"|(^|/|_)(plot|fig(ure)?|chart|teaser|logo)s?(/|[-_ ]?\d[^/]*$)"
 )
 _NUMBER = re.compile(r"\d{4}(?:[-_:.T ]?\d\d){5}[-_.]\d{1,9}|\d{4}(?:[-_:.T ]\d\d){5}|\d{9,}\.\d{1,9}|\d+")
-_EPISODE = re.compile(r"(?i)(?<![a-z])(ep|eps|episode|traj|trajectory|demo|rollout)[-_ =]?\d+")
+_EPISODE = re.compile(rf"(?i)(?<![a-z])({EPISODE_WORDS})[-_ =]?\d+")
 _BEFORE_STEP = re.compile(r"(?i)(?<![a-z])(frame|step|t)[-_ ]?$")
-_BEFORE_LENS = re.compile(r"(?i)(?<![a-z])(cam|camera|view)[-_ ]?$")
+_BEFORE_LENS = re.compile(rf"(?i)(?<![a-z])({LENS_WORDS})[-_ ]?$")
 _LENS = re.compile(r"(?i)cam(era)?s?(?![a-z])|view(?![a-z])")
 _CAMERA = re.compile(
     rf"{_LENS.pattern}|(?<![a-z])(rgb|depth|colou?r|images?|imgs?|frames?|wrist)(?![a-z])"
-    r"|^([-_ ]?(left|right|front|back|rear|top|side|cent(er|re)|overhead|head|hand|gripper|ego|main))+$"
+    rf"|^([-_ ]?({VIEW_WORDS}))+$"
 )
-_SEPARATORS = "-_. "
 
 
 def numbered_pictures(names: Iterable[str]) -> list[str]:
@@ -51,9 +51,9 @@ def split_stem(stem: str) -> tuple[str, str, int] | None:
     step = next((number for number in free if _BEFORE_STEP.search(stem[: number.start()])), free[-1])
     before, after = _BEFORE_STEP.sub("", stem[: step.start()]), stem[step.end() :]
     if earlier := [number for number in free if number.start() < step.start()]:
-        episode.append(before[: earlier[-1].end()].strip(_SEPARATORS))
+        episode.append(before[: earlier[-1].end()].strip(SEPARATORS))
         before = before[earlier[-1].end() :]
-    camera = "_".join(filter(None, (before.strip(_SEPARATORS), after.strip(_SEPARATORS))))
+    camera = "_".join(filter(None, (before.strip(SEPARATORS), after.strip(SEPARATORS))))
     return "_".join(episode), camera, _value(step[0])
 
 

@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,34 +15,13 @@ from rl_prep.sources.files.errors import reading
 from rl_prep.sources.files.tables import as_arrays
 from rl_prep.sources.files.text_options import TextOptions
 from rl_prep.sources.places.base import Files
+from rl_prep.sources.readers.footage.file_names import families, last_number, own_numbers, path_parts
+from rl_prep.sources.readers.footage.frame_counts import fits, mismatch
 from rl_prep.sources.readers.footage.pictures.episodes import PictureEpisode
 from rl_prep.sources.readers.footage.pictures.names import Parts
 from rl_prep.sources.readers.footage.pictures.tables import Table, joined, table_parts
 
 _SHARD = re.compile(r"\d-of-\d|(^|/)(part|shard|file|train)[-_]?\d+\.")
-
-
-def last_number(text: str) -> int | None:
-    found = re.search(r"(?<!\d)(\d{1,18})\D*$", text)
-    return int(found[1]) if found else None
-
-
-def own_numbers(labels: Sequence[str]) -> list[int] | None:
-    """The last number of each label, if each has its own."""
-    numbers = [number for number in map(last_number, labels) if number is not None]
-    return numbers if len(set(numbers)) == len(labels) else None
-
-
-def family(name: str) -> str:
-    return re.sub(r"\d+", "0", name)
-
-
-def families(files: Iterable[str]) -> list[Table]:
-    """Files that differ only in their numbers are one table."""
-    found = defaultdict(list)
-    for name in files:
-        found[family(name)].append(name)
-    return [tuple(names) for names in found.values()]
 
 
 def own_tables(episodes: Sequence[Parts], tables: Sequence[str]) -> dict[Parts, list[str]]:
@@ -53,7 +32,7 @@ def own_tables(episodes: Sequence[Parts], tables: Sequence[str]) -> dict[Parts, 
         by_name[episode[-1]].append(episode)
     loose = []
     for name in tables:
-        *folders, stem = re.sub(r"(?i)\.[a-z]+(\.(gz|bz2|zst|lz4))?$", "", name).split("/")
+        *folders, stem = path_parts(name)
         starts = [stem[: found.start()] for found in re.finditer(r"[-_.]\D+$", stem)]  # as in episode_1_actions.csv
         parts = [*folders, stem, *starts]
         near = (episode for part in parts for episode in by_name.get(part, ()))
@@ -78,7 +57,7 @@ class SharedTable:
     def __init__(self, files: Files, table: Table, column: str, text: TextOptions) -> None:
         self.table, self._starts = table, [0]
         files.get(table)
-        pieces: dict[str, list[Array]] = defaultdict(list)
+        rows_by_label: dict[str, list[Array]] = defaultdict(list)
         for name in table:
             with reading(name):
                 ids = joined(list(table_parts(files.root, (name,), text, [column]))).get(column)
@@ -87,9 +66,9 @@ class SharedTable:
                 labels, codes = np.unique(as_arrays({column: ids})[column].reshape(len(ids)), return_inverse=True)
             places = np.split(self._starts[-1] + np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
             for label, own in zip(labels.tolist(), places, strict=True):
-                pieces[str(label).strip().removesuffix(".0")].append(own)
+                rows_by_label[str(label).strip().removesuffix(".0")].append(own)
             self._starts.append(self._starts[-1] + len(ids))
-        self.rows = {label: np.concatenate(pieces[label]) for label in sorted(pieces, key=natural)}
+        self.rows = {label: np.concatenate(rows_by_label[label]) for label in sorted(rows_by_label, key=natural)}
         self.length = self._starts[-1]
 
     def with_rows(self, episode: PictureEpisode, label: str) -> PictureEpisode:
@@ -113,10 +92,9 @@ class SharedTable:
     def cut(self, whole: PictureEpisode) -> list[PictureEpisode]:
         """The episodes of one folder whose pictures are numbered through, as the table's rows are."""
         for pictures in whole.pictures.values():
-            if len(pictures) - self.length not in (0, 1):
-                raise DataError(
-                    f"{whole.folder} has {count(len(pictures), 'picture')}, but {listing(self.table, 2)} has "
-                    f"{count(self.length, 'row')}. Give each row a picture, or leave the pictures out with --ignore."
+            if not fits(len(pictures), self.length):
+                raise mismatch(
+                    whole.folder, len(pictures), "picture", listing(self.table, 2), count(self.length, "row")
                 )
         episodes = []
         for id, label in zip(own_numbers(list(self.rows)) or range(len(self.rows)), self.rows, strict=True):

@@ -2,17 +2,19 @@
 
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from rl_prep.core.errors import OptionError
 from rl_prep.sources.files.tables import Columns, table_batches
 from rl_prep.sources.files.text_options import TextOptions
 from rl_prep.sources.places.splits import select_split
+from rl_prep.sources.readers.footage.documents import array_column, first_lists
+from rl_prep.sources.readers.footage.file_names import families, own_numbers
 from rl_prep.sources.readers.footage.pictures.episodes import PictureEpisode
 from rl_prep.sources.readers.footage.pictures.names import Parts, numbered_pictures, sort_pictures
-from rl_prep.sources.readers.footage.pictures.pairing import families, own_numbers, own_tables
-from rl_prep.sources.readers.footage.pictures.tables import Table, lists_of, row_count
+from rl_prep.sources.readers.footage.pictures.pairing import own_tables
+from rl_prep.sources.readers.footage.pictures.tables import Table, row_count
 from rl_prep.sources.readers.survey import Survey
 from rl_prep.sources.readers.table_samples import head
 
@@ -33,18 +35,33 @@ def _pictures(survey: Survey) -> list[str]:
         raise
 
 
-def _episodes(pictures: Sequence[str], tables: Sequence[str]) -> dict[Parts, PictureEpisode]:
+def _in_split_of(pictures: Sequence[str], files: Iterable[str]) -> Iterator[str]:
+    """The files whose paths name no other split than those of the pictures do."""
+    splits = {split for name in pictures for split in NAMES_SPLIT.findall(name)}
+    return (name for name in files if splits.issuperset(NAMES_SPLIT.findall(name)))
+
+
+def _arrays(episodes: Sequence[Parts], files: Iterable[str]) -> dict[Parts, list[str]]:
+    """Each episode's .npy files that are named for what they hold. Those with a file for each step are not read."""
+    arrays = [name for name in files if name.lower().endswith(".npy") and array_column(name)]
+    owned = own_tables(episodes, arrays) if len(episodes) > 1 else dict.fromkeys(episodes, arrays)
+    return {parts: [alike[0] for alike in families(own) if len(alike) == 1] for parts, own in owned.items()}
+
+
+def _episodes(pictures: Sequence[str], tables: Sequence[str], files: Iterable[str]) -> dict[Parts, PictureEpisode]:
     found = sort_pictures(pictures)
     if len(found) > 1:
         found.pop((), None)  # pictures that lie beside the episodes' folders
     owned = own_tables(list(found), tables) if len(found) > 1 else {}
+    arrays = _arrays(list(found), files)
     ids = own_numbers(["/".join(parts) for parts in found]) or range(len(found))
     episodes = {}
     for id, (parts, cameras) in zip(ids, found.items(), strict=True):
         own = {camera: [name for _, name in numbered] for camera, numbered in cameras.items()}
         folder = posixpath.commonpath([posixpath.dirname(names[0]) for names in own.values()])
         folder = folder if not parts or parts[-1] in folder else "/".join(parts)
-        episodes[parts] = PictureEpisode(id, folder or "The top folder", own, families(owned.get(parts, ())))
+        own_files = families(owned.get(parts, ()))
+        episodes[parts] = PictureEpisode(id, folder or "The top folder", own, own_files, arrays=arrays.get(parts, ()))
     return episodes
 
 
@@ -60,7 +77,7 @@ class PictureSurvey:
     def of(cls, survey: Survey) -> "PictureSurvey":
         pictures = _pictures(survey)
         tables = survey.data_files if pictures and survey.kind else []
-        episodes = _episodes(pictures, tables)
+        episodes = _episodes(pictures, tables, _in_split_of(pictures, survey.files.sizes))
         owned = {name for episode in episodes.values() for name in episode.files}
         loose = families(name for name in tables if name not in owned) if episodes else []
         if len(pictures) <= FEW < len(loose):
@@ -73,13 +90,13 @@ class PictureSurvey:
         return TextOptions.of(self.survey.options)
 
     def column(self, table: Table, *roles: str) -> str | None:
-        columns = [*self.loose[table], *lists_of(self.loose[table])]
+        columns = [*self.loose[table], *first_lists(self.loose[table])]
         return next((name for name in columns if self.text.role(name) in roles), None)
 
     @property
     def main(self) -> Table | None:
         """The table of steps among the loose ones. A JSON file of one object without lists only describes the set."""
-        tables = [table for table, rows in self.loose.items() if row_count(rows) + len(table) > 2 or lists_of(rows)]
+        tables = [table for table, rows in self.loose.items() if row_count(rows) + len(table) > 2 or first_lists(rows)]
         sizes = self.survey.files.sizes
         return max(tables, key=lambda table: (bool(self.column(table, "action")), sizes[table[0]]), default=None)
 
@@ -87,5 +104,5 @@ class PictureSurvey:
         """Judged by the table's first file."""
         rows = 0
         for size, columns in table_batches(self.survey.files.path(table[0]), table[0], None, self.text):
-            rows += max([size, *map(len, lists_of(columns).values())]) if size == 1 and len(table) == 1 else size
+            rows += max([size, *map(len, first_lists(columns).values())]) if size == 1 and len(table) == 1 else size
         return rows * len(table)

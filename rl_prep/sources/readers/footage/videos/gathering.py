@@ -6,7 +6,9 @@ from rl_prep.core.errors import DataError
 from rl_prep.core.messages import listing
 from rl_prep.core.progress import warn
 from rl_prep.sources.account import leave_out
-from rl_prep.sources.readers.footage.videos.layout import count_steps
+from rl_prep.sources.files.kinds import TABLE_KINDS
+from rl_prep.sources.readers.footage.samples import ColumnSamples
+from rl_prep.sources.readers.footage.videos.document_steps import count_steps
 from rl_prep.sources.readers.footage.videos.names import file_ids, videos_among
 from rl_prep.sources.readers.footage.videos.pairing import Pairing, all_tables
 from rl_prep.sources.readers.footage.videos.recordings import Recording, gather, give_ids, own_id, place_in_videos
@@ -49,20 +51,14 @@ def _report_unpaired(survey: Survey, recordings: list[Recording], videos: list[s
         raise DataError(f"The chosen episodes of {files.label} have no videos. Restore them, or choose others.")
 
 
-def _add_other_keys(survey: Survey, scan: Scan, tables: list[str], is_whole: bool) -> None:
-    """The splits of a set must agree on what each multi-hot column means."""
-    keyed = [name for name, column in scan.columns.items() if column.key_order]
-    if keyed and not is_whole:
-        warn("So as not to download every table, the multi-hot columns have only the keys of the chosen episodes.")
-    elif keyed and not survey.options.config:
-        known, suffix = set(survey.data_files), posixpath.splitext(tables[0])[1]
-        others = Scan(survey.files, survey.options, scan.has_documents)
-        others.spans([name for name in all_tables(survey) if name not in known and name.endswith(suffix)])
-        for name in scan.columns.keys() & others.columns.keys():
-            scan.columns[name].take_keys(others.columns[name])
+def _tables_of_other_splits(survey: Survey, pairing: Pairing) -> list[str]:
+    if survey.kind not in TABLE_KINDS:
+        return []
+    own, suffix = set(survey.data_files), posixpath.splitext(pairing.tables[0])[1]
+    return [name for name in all_tables(survey) if name not in own and name.endswith(suffix)]
 
 
-def find_recordings(survey: Survey, pairing: Pairing, videos: list[str]) -> tuple[Scan, list[Recording], bool]:
+def find_recordings(survey: Survey, pairing: Pairing, videos: list[str]) -> tuple[ColumnSamples, list[Recording], bool]:
     """The tables' columns, their episodes, and whether the ids of those are the tables' own."""
     spared, whole = _scan_chosen(survey, pairing), Scan(survey.files, survey.options, pairing.has_documents)
     scan, spans = spared or (whole, whole.spans(pairing.tables))
@@ -70,10 +66,11 @@ def find_recordings(survey: Survey, pairing: Pairing, videos: list[str]) -> tupl
     recordings = gather(spans, pairing.has_documents)
     are_own = give_ids(recordings, pairing.tables)
     _report_unpaired(survey, recordings, videos, is_whole=not spared)
-    _add_other_keys(survey, scan, pairing.tables, is_whole=not spared)
+    others = _tables_of_other_splits(survey, pairing)
+    scan.samples.add_keys_of(survey.files, others, survey.options, may_download=not spared)
     if pairing.has_documents:
         for recording in recordings:
             count_steps(recording, survey.options)
     else:
         place_in_videos(recordings)
-    return scan, recordings, are_own
+    return scan.samples, recordings, are_own

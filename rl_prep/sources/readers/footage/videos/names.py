@@ -7,19 +7,27 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from rl_prep.core.errors import DataError
 from rl_prep.core.messages import listing
 from rl_prep.sources.account import VIDEO_SUFFIXES
+from rl_prep.sources.readers.footage.file_names import (
+    CAMERA,
+    EPISODE_WORDS,
+    LENS_WORDS,
+    SEPARATORS,
+    VIEW_WORDS,
+    Cameras,
+    as_ids,
+    path_parts,
+)
 
-Cameras = dict[str, str]  # the video of each camera
 Readings = Callable[[str], Iterator[tuple[str, str]]]  # the keys that a name may have, each with the rest of the name
 
-CAMERA = "video"  # where the names give none
 
 _CONTENT = "videos?|actions?|labels?|controls?|inputs?|annotations?"
 _SAYS_CONTENT = re.compile(rf"(?i)[-_. ]({_CONTENT})$|^({_CONTENT})[-_. ]")
 _SAYS_NOTHING = re.compile(r"(?i)videos?|clips|mp4s?|chunk-\d+")
 _SPLIT = re.compile(r"(?i)train(ing)?|test|val|valid|validation|eval|data")
-_EPISODE_NUMBER = re.compile(r"(?i)(?<![a-z])(?:episode|ep|traj|trajectory|run|demo|rollout)[-_ ]?(\d{1,18})(?!\d)")
-_CAMERA_NUMBER = re.compile(r"(?i)(cam|camera|view)[-_ ]?\d+")
-_CAMERA_WORD = r"(?:cam|camera|view|wrist|front|rear|left|right|top|side|overhead|observation\.images)"
+_EPISODE_NUMBER = re.compile(rf"(?i)(?<![a-z])(?:{EPISODE_WORDS}|run)[-_ =]?(\d{{1,18}})(?!\d)")
+_CAMERA_NUMBER = re.compile(rf"(?i)({LENS_WORDS})[-_ ]?\d+")
+_CAMERA_WORD = rf"(?:{LENS_WORDS}|{VIEW_WORDS}|observation\.images)"
 _CAMERA_PART = rf"(?:.*[-_. ])?{_CAMERA_WORD}(?![a-z]).*"
 _SHOWCASE = re.compile(r"(?i)demo|preview|replay|teaser|render|sample|example|assets")
 
@@ -30,8 +38,8 @@ def videos_among(files: Iterable[str]) -> list[str]:
 
 def parts(name: str) -> list[str]:
     """The folders, and last the file's name without its suffixes or a word such as `_actions`."""
-    *folders, file = name.split("/")
-    return [*folders, _SAYS_CONTENT.sub("", re.sub(r"\.\w+(\.(gz|bz2|zst|lz4))?$", "", file), count=1)]
+    *folders, stem = path_parts(name)
+    return [*folders, _SAYS_CONTENT.sub("", stem, count=1)]
 
 
 def _whole_name(name: str) -> Iterator[tuple[str, str]]:
@@ -89,7 +97,7 @@ def _camera(video: str, table: str, key: str, rest: str) -> str:
     own = {key, *parts(table)}
     folders = [name for name in parts(video)[:-1] if name not in own and not _SPLIT.fullmatch(name)]
     words = [name for name in folders if not name.isdigit() and not _EPISODE_NUMBER.search(name)]
-    words = [word for word in (*words, rest.strip("-_. ")) if word and not _SAYS_NOTHING.fullmatch(word)]
+    words = [word for word in (*words, rest.strip(SEPARATORS)) if word and not _SAYS_NOTHING.fullmatch(word)]
     return ".".join(words) or CAMERA
 
 
@@ -148,5 +156,5 @@ def alone(videos: Sequence[str]) -> list[Cameras]:
 
 def file_ids(files: Sequence[str]) -> list[int]:
     """The numbers in names such as episode_12.mp4, else running numbers."""
-    ids = [int(number) for name in files for number, _ in _number(name)]
-    return ids if len(set(ids)) == len(files) else list(range(len(files)))
+    numbers = [next((int(number) for number, _ in _number(name)), None) for name in files]
+    return as_ids(numbers) or list(range(len(files)))

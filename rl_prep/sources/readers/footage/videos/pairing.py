@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass, field
 
-from rl_prep.core import names
 from rl_prep.core.errors import DataError
 from rl_prep.sources.account import leave_out
 from rl_prep.sources.files.errors import reading
@@ -15,9 +14,12 @@ from rl_prep.sources.files.kinds import is_metadata, kind_of_name
 from rl_prep.sources.files.tables import Columns
 from rl_prep.sources.files.text_options import TextOptions
 from rl_prep.sources.places.base import Files
+from rl_prep.sources.readers.footage.columns import find_roles
 from rl_prep.sources.readers.footage.documents import ARRAY_SUFFIXES, documents, path_columns
-from rl_prep.sources.readers.footage.videos.names import BY_FOLDER, BY_NAME, BY_NUMBER, SAME_NAME, Cameras, pair, parts
-from rl_prep.sources.readers.footage.videos.scan import Scan, Span, find_roles
+from rl_prep.sources.readers.footage.file_names import Cameras, families
+from rl_prep.sources.readers.footage.samples import as_steps
+from rl_prep.sources.readers.footage.videos.names import BY_FOLDER, BY_NAME, BY_NUMBER, SAME_NAME, pair, parts
+from rl_prep.sources.readers.footage.videos.scan import Scan, Span
 from rl_prep.sources.readers.survey import Survey
 from rl_prep.sources.readers.table_samples import head
 
@@ -115,11 +117,9 @@ def _has_documents(table: str, columns: Columns, survey: Survey) -> bool:
 
 def _has_frames(survey: Survey, table: str, columns: Columns, has_documents: bool) -> bool:
     """Whether the table has pictures of its own, beside which a video is only a preview."""
-    from rl_prep.sources.readers.footage.samples import as_steps  # it imports Arrow
-
     with reading(table), closing(documents(survey.files.root, table, TextOptions.of(survey.options))) as found:
         steps = next(found).lists if has_documents else columns
-        return any(is_camera(name, as_steps(name, rows[:1], {})) for name, rows in steps.items() if len(rows))
+        return any(is_camera(name, as_steps(rows[:1])) for name, rows in steps.items() if len(rows))
 
 
 def _try_table(
@@ -153,8 +153,6 @@ def find_pairing(survey: Survey, tables: list[str], videos: list[str]) -> Pairin
     """`tables` are those of the chosen split. Arrays pair only by name, since renders often lie beside them."""
     ways = [BY_NAME] if survey.kind == "npz" else [BY_NAME, BY_NUMBER, BY_FOLDER]
     named = next(filter(None, (pair(videos, tables, way) for way in ways)), {})
-    kinds: dict[str, list[str]] = {}
-    for table in sorted(tables, key=lambda name: name not in named):
-        kinds.setdefault(names.plain(re.sub(r"\d+", "", table)), []).append(table)
-    looks = [table for alike in kinds.values() for table in alike[: 1 if survey.files.remote else 2]][:_MOST_LOOKS]
+    kinds = families(sorted(tables, key=lambda name: name not in named))
+    looks = [table for alike in kinds for table in alike[: 1 if survey.files.remote else 2]][:_MOST_LOOKS]
     return next(filter(None, (_try_table(survey, table, tables, videos, named) for table in looks)), None)

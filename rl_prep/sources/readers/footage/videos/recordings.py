@@ -7,13 +7,17 @@ from functools import partial
 
 import numpy as np
 
-from rl_prep.core.errors import DataError
+from rl_prep.core import names
+from rl_prep.core.errors import DataError, OptionError
 from rl_prep.core.messages import count, listing
 from rl_prep.core.progress import track, warn
 from rl_prep.disk.images import BadFrame
 from rl_prep.jobs.engine import Threads
+from rl_prep.sources.options import FetchOptions
 from rl_prep.sources.places.base import Files
-from rl_prep.sources.readers.footage.videos.names import Cameras, file_ids
+from rl_prep.sources.readers.footage.file_names import Cameras, as_ids
+from rl_prep.sources.readers.footage.frame_counts import fits, mismatch
+from rl_prep.sources.readers.footage.videos.names import file_ids
 from rl_prep.sources.readers.footage.videos.scan import Span
 from rl_prep.sources.readers.source import Clip
 
@@ -46,13 +50,12 @@ def gather(spans: list[Span], has_documents: bool) -> list[Recording]:
 
 def give_ids(recordings: list[Recording], tables: list[str]) -> bool:
     """The tables' own numbers, else those of the files, else running ones. Says whether they are the tables' own."""
-    own = [number for each in recordings if (number := own_id(each.spans[0])) is not None]
+    own = as_ids([own_id(each.spans[0]) for each in recordings])
     files, by_file = [each.spans[0].table for each in recordings], dict(zip(tables, file_ids(tables), strict=True))
-    are_own = len(set(own)) == len(recordings)
-    others = [by_file[name] for name in files] if len(set(files)) == len(files) else range(len(files))
-    for recording, number in zip(recordings, own if are_own else others, strict=True):
+    ids = own or as_ids([by_file[name] for name in files]) or range(len(files))
+    for recording, number in zip(recordings, ids, strict=True):
         recording.id = number
-    return are_own
+    return own is not None
 
 
 def place_in_videos(recordings: list[Recording]) -> None:
@@ -88,21 +91,14 @@ def _measure(files: Files, name: str) -> tuple[int, float | None]:
     return len(facts.index), round(float(1 / usual.mean()), 3) if usual.any() else None
 
 
-def mismatch(video: str, frames: int, table: str, steps: str) -> DataError:
-    return DataError(
-        f"{video} has {count(frames, 'frame')}, but {table} has {steps} for it. A video needs a frame for each step, "
-        "and may have one more for the last state. Repair either, or leave the episode out with --episodes or --ignore."
-    )
-
-
 def _own_frames(recording: Recording, counts: dict[str, int]) -> int:
     """`counts` has the frames in each of the episode's videos."""
     (first, frames), *others = counts.items()
     if recording.steps is not None:
         steps = recording.first_frame + recording.steps + recording.steps_after
         for video, found in counts.items():
-            if found - steps not in (0, 1):
-                raise mismatch(video, found, recording.spans[0].table, count(steps, "step"))
+            if not fits(found, steps):
+                raise mismatch(video, found, "frame", recording.spans[0].table, count(steps, "step"))
     for video, found in others:
         if found != frames:
             raise DataError(
@@ -133,6 +129,13 @@ def count_frames(files: Files, recordings: list[Recording], cameras: list[str], 
         warn(f"The videos have from {rates[0]:g} to {rates[-1]:g} frames a second, so no rate is kept without --fps.")
         return None
     return rates[len(rates) // 2] if rates else None
+
+
+def chosen_cameras(cameras: list[str], options: FetchOptions) -> list[str]:
+    found = {name: names.match(name, cameras) for name in options.cameras}
+    if unknown := [name for name in found if not found[name]]:
+        raise OptionError(f"The source has no video of {unknown[0]!r}. Give --camera one of: {listing(cameras, 100)}.")
+    return list(dict.fromkeys(filter(None, found.values()))) or cameras
 
 
 def clips(recordings: list[Recording], cameras: list[str]) -> dict[str, dict[int, Clip]]:
