@@ -11,10 +11,10 @@ from rl_prep.sources.files.frames import is_camera
 from rl_prep.sources.files.kinds import TABLE_KINDS, kind_of_name
 from rl_prep.sources.files.tables import Columns, as_arrays
 from rl_prep.sources.readers.footage.documents import first_lists
-from rl_prep.sources.readers.footage.file_names import family, own_numbers
+from rl_prep.sources.readers.footage.file_names import family
 from rl_prep.sources.readers.footage.pictures.episodes import PictureEpisode
 from rl_prep.sources.readers.footage.pictures.numbers import check_numbers
-from rl_prep.sources.readers.footage.pictures.pairing import SharedTable
+from rl_prep.sources.readers.footage.pictures.pairing import SharedTable, folder_numbers
 from rl_prep.sources.readers.footage.pictures.source import chosen_episodes, picture_source, with_chosen_cameras
 from rl_prep.sources.readers.footage.pictures.survey import FEW, NAMES_SPLIT, PictureSurvey
 from rl_prep.sources.readers.footage.pictures.tables import Table
@@ -83,24 +83,34 @@ def _in_one_folder(found: PictureSurvey, whole: PictureEpisode) -> list[PictureE
     return [replace(whole, id=None if is_cut else whole.id, tables=list(found.loose))]
 
 
-def _with_tables(found: PictureSurvey) -> list[PictureEpisode]:
-    episodes, must_be_whole = list(found.episodes.values()), found.survey.options.episodes is None
-    if len(episodes) == 1:
-        return _in_one_folder(found, episodes[0])
-    owned = {family(name) for episode in episodes for table in episode.tables for name in table}
-    if orphans := [table for table in found.loose if family(table[0]) in owned]:
-        if must_be_whole:
-            raise DataError(
-                f"{orphans[0][0]} has {count(found.steps_in(orphans[0][:1]), 'row')}, but 0 pictures, though other "
-                "episodes have theirs. Add them, or choose the others with --episodes."
-            )
-        return episodes
-    if (owned and not (found.main and found.column(found.main, "action"))) or not (shared := _shared_table(found)):
-        return episodes
+def _orphan(found: PictureSurvey) -> str | None:
+    """A table that is named like the episodes' own, but has no pictures."""
+    owned = {family(name) for episode in found.episodes.values() for table in episode.tables for name in table}
+    return next((table[0] for table in found.loose if family(table[0]) in owned), None)
+
+
+def _with_shared_table(found: PictureSurvey, shared: SharedTable) -> list[PictureEpisode]:
     labels = shared.labels_of(list(found.episodes))
-    if must_be_whole:
+    if found.survey.options.episodes is None:
         shared.check_complete(labels)
     return [shared.with_rows(own, labels[parts]) if parts in labels else own for parts, own in found.episodes.items()]
+
+
+def _with_tables(found: PictureSurvey) -> list[PictureEpisode]:
+    """Beside the episodes' own tables, a shared one counts only if it has the actions."""
+    episodes = list(found.episodes.values())
+    if len(episodes) == 1:
+        return _in_one_folder(found, episodes[0])
+    if orphan := _orphan(found):
+        if found.survey.options.episodes is None:
+            raise DataError(
+                f"{orphan} has {count(found.steps_in((orphan,)), 'row')}, but 0 pictures, though other episodes have "
+                "theirs. Add them, or choose the others with --episodes."
+            )
+        return episodes
+    is_needed = not any(episode.tables for episode in episodes) or (found.main and found.column(found.main, "action"))
+    shared = _shared_table(found) if is_needed else None
+    return _with_shared_table(found, shared) if shared else episodes
 
 
 def _of_this_split(survey: Survey, episodes: list[PictureEpisode]) -> list[PictureEpisode]:
@@ -111,18 +121,23 @@ def _of_this_split(survey: Survey, episodes: list[PictureEpisode]) -> list[Pictu
     return episodes
 
 
-def open_source(survey: Survey) -> Source:
-    files, options, found = survey.files, survey.options, PictureSurvey.of(survey)
-    every = _of_this_split(survey, _with_tables(found))
-    episodes, cameras = with_chosen_cameras(files, chosen_episodes(every, options), options)
-    if any(each.files for each in every) and (bare := [each for each in episodes if each.pictures and not each.files]):
+def _check_all_have_steps(episodes: list[PictureEpisode]) -> None:
+    if bare := [each for each in episodes if each.pictures and not each.files]:
         raise DataError(
             f"{bare[0].folder} has {count(bare[0].length, 'picture')}, but 0 rows in any table, though other episodes "
             "have theirs. Add them, or leave it out with --episodes."
         )
+
+
+def open_source(survey: Survey) -> Source:
+    files, options, found = survey.files, survey.options, PictureSurvey.of(survey)
+    every = _of_this_split(survey, _with_tables(found))
+    episodes, cameras = with_chosen_cameras(files, chosen_episodes(every, options), options)
+    if any(each.files for each in every):
+        _check_all_have_steps(episodes)
     is_cut = len(found.episodes) < len(every)  # then the numbers run through all the episodes
     check_numbers(with_chosen_cameras(files, [*found.episodes.values()], options)[0] if is_cut else episodes, cameras)
-    if len(found.episodes) > 1 and not own_numbers(["/".join(parts) for parts in found.episodes]):
+    if len(found.episodes) > 1 and not folder_numbers(found.episodes):
         note(f"The episodes get running numbers, in the order {listing((episode.folder for episode in every), 4)}.")
     first = episodes[0].pictures[cameras[0]]
     note(f"The first pictures that belong together are {first[0]} to {first[-1]}.")

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from rl_prep.core.errors import OptionError
 from rl_prep.disk.images import SUFFIXES
-from rl_prep.sources.account import leave_out
 from rl_prep.sources.files.kinds import TABLE_KINDS
 from rl_prep.sources.files.text_options import TextOptions
 from rl_prep.sources.options import FetchOptions
@@ -13,6 +12,7 @@ from rl_prep.sources.places.splits import select_split
 from rl_prep.sources.readers.choose_layout import choose_layout
 from rl_prep.sources.readers.footage.columns import ChosenColumns
 from rl_prep.sources.readers.footage.videos import names as video_names
+from rl_prep.sources.readers.footage.videos.choice import choose_videos
 from rl_prep.sources.readers.footage.videos.document_steps import unfit_lists
 from rl_prep.sources.readers.footage.videos.gathering import find_recordings
 from rl_prep.sources.readers.footage.videos.pairing import Pairing, all_tables, find_pairing, of_other_splits
@@ -24,12 +24,7 @@ from rl_prep.sources.readers.footage.videos.readers import (
     VideosAlone,
     paired_units,
 )
-from rl_prep.sources.readers.footage.videos.recordings import (
-    Recording,
-    chosen_cameras,
-    clips,
-    count_frames,
-)
+from rl_prep.sources.readers.footage.videos.recordings import Recording
 from rl_prep.sources.readers.layout import Layout
 from rl_prep.sources.readers.source import Source
 from rl_prep.sources.readers.survey import Survey
@@ -62,27 +57,17 @@ def recognises(survey: Survey) -> bool:
     return (survey.kind is None and _are_the_data(survey.files, videos)) or _pairing(survey)[0] is not None
 
 
-def _choose(
-    files: Files, recordings: list[Recording], options: FetchOptions
-) -> tuple[list[Recording], list[str], list[str], float | None]:
-    """The episodes that the options ask for, with their frames counted; all cameras; those to keep; the frame rate."""
-    chosen = [recordings[at] for at in options.choose([each.id for each in recordings])]
-    found = list(dict.fromkeys(camera for each in chosen for camera in each.videos))
-    cameras = chosen_cameras(found, options)
-    used = {each.videos.get(camera) for each in chosen for camera in cameras}
-    unused = (video for each in recordings for video in each.videos.values() if video not in used)
-    leave_out("file", unused, "not of the chosen episodes and cameras", warning=False)
-    return chosen, found, cameras, count_frames(files, chosen, cameras, options.workers)
-
-
 def _videos_alone(files: Files, options: FetchOptions) -> Source:
     episodes = video_names.alone(select_split(files, video_names.videos_among(files.sizes), options))
     ids = video_names.file_ids([next(iter(videos.values())) for videos in episodes])
     recordings = [Recording(videos, id=number) for videos, number in zip(episodes, ids, strict=True)]
-    chosen, found, cameras, fps = _choose(files, recordings, options)
-    layout = choose_layout("videos", {}, options, alignment="from", whole_episodes=True, videos=found)
-    units = [PairedUnit(each.videos[cameras[0]], members=(EpisodeRows(1, each.id, each.frames),)) for each in chosen]
-    return Source(files, VideosAlone(files.root, layout), units, clips=clips(chosen, cameras), fps=fps, selected=True)
+    choice = choose_videos(files, recordings, options)
+    layout = choose_layout("videos", {}, options, alignment="from", whole_episodes=True, videos=choice.found_cameras)
+    units = [
+        PairedUnit(each.videos[choice.cameras[0]], members=(EpisodeRows(1, each.id, each.frames),))
+        for each in choice.recordings
+    ]
+    return Source(files, VideosAlone(files.root, layout), units, clips=choice.clips, fps=choice.fps, selected=True)
 
 
 def _layout(columns: ChosenColumns, cameras: list[str], has_documents: bool, are_own: bool, has_last: bool) -> Layout:
@@ -101,12 +86,13 @@ def _layout(columns: ChosenColumns, cameras: list[str], has_documents: bool, are
 def _with_tables(survey: Survey, pairing: Pairing, videos: list[str]) -> Source:
     files, options, has_documents = survey.files, survey.options, pairing.has_documents
     samples, recordings, are_own = find_recordings(survey, pairing, videos)
-    chosen, found, cameras, fps = _choose(files, [each for each in recordings if each.videos], options)
+    choice = choose_videos(files, [each for each in recordings if each.videos], options)
+    chosen = choice.recordings
     longer = frozenset(each.id for each in chosen if each.steps is not None and each.frames > each.steps)
     last_states = frozenset() if has_documents else longer  # a document's reader gives that row itself
     unfit = unfit_lists(chosen, options) if has_documents else ()
     columns = ChosenColumns(samples, unfit, (each.spans[0].task for each in chosen), options)
-    layout = _layout(columns, found, has_documents, are_own, bool(longer))
+    layout = _layout(columns, choice.found_cameras, has_documents, are_own, bool(longer))
     reader = DocumentsBesideVideos if has_documents else StepsBesideVideos
     return Source(
         files,
@@ -114,10 +100,10 @@ def _with_tables(survey: Survey, pairing: Pairing, videos: list[str]) -> Source:
         paired_units(recordings, chosen, columns.task_codes),
         lengths={each.id: each.frames - (each.id in last_states) for each in chosen},
         metadata="the tables",
-        clips=clips(chosen, cameras),
+        clips=choice.clips,
         last_states=last_states,
         texts=columns.texts,
-        fps=fps,
+        fps=choice.fps,
         dimensions=columns.dimensions(layout),
         selected=True,
     )

@@ -7,7 +7,7 @@ import numpy as np
 
 from rl_prep.core import names
 from rl_prep.core.messages import listing, shell_word
-from rl_prep.core.progress import note
+from rl_prep.core.progress import note, warn
 from rl_prep.sources.account import leave_out
 from rl_prep.sources.files.frames import is_camera
 from rl_prep.sources.files.text_options import TextOptions
@@ -42,12 +42,17 @@ class ChosenColumns:
         self._sample = {name: as_steps(each.rows, self.keys.get(name), name) for name, each in self._kept.items()}
         cameras = [name for name, rows in self._sample.items() if is_camera(name, rows)]
         self._drop(cameras, "the cameras are the files beside the table", warning=True)
-        texts = sorted(set(tasks))
-        self.texts = {TASK: texts} if any(texts) and TASK not in self._kept else {}
+        self.texts = self._task_texts(sorted(set(tasks)))
         self.task_codes = {text: code for code, text in enumerate(self.texts.get(TASK, ()))}
 
     def _drop(self, left: list[str], reason: str, warning: bool | None = None) -> None:
         leave_out("array", [name for name in left if self._kept.pop(name, None)], reason, warning)
+
+    def _task_texts(self, tasks: list[str]) -> dict[str, list[str]]:
+        if any(tasks) and TASK in self._kept:
+            warn(f"Leaving out the episodes' texts, since the tables have a {TASK!r} of their own.")
+            return {}
+        return {TASK: tasks} if any(tasks) else {}
 
     def _add_values(self) -> None:
         """A document's single values are repeated on each row, but not a total such as its reward."""

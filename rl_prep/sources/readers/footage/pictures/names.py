@@ -116,21 +116,31 @@ def _camera_names(cameras: set[Parts]) -> dict[Parts, str]:
     return names if len(set(names.values())) == len(names) else {parts: "/".join(parts) or "." for parts in cameras}
 
 
-def sort_pictures(pictures: Iterable[str]) -> dict[Parts, dict[str, Numbered]]:
-    """The pictures by episode and camera. An episode is given by the parts of the path that name it."""
-    sequences = _sequences(pictures)
+def _by_camera(sequences: Mapping[tuple[Parts, str], Numbered]) -> dict[Parts, dict[Parts, Numbered]]:
+    """Each path is split into the parts that name the camera, and those that name the episode."""
     parents = _camera_parents({path: len(numbered) for (path, _), numbered in sequences.items()})
     cameras: dict[Parts, dict[Parts, Numbered]] = defaultdict(dict)
     for (path, rest), numbered in sequences.items():
         own = [level for level in range(_episode_level(path) + 1) if path[:level] not in parents]
         camera = (*(part for level, part in enumerate(path) if level not in own), *filter(None, [rest]))
         cameras[camera][tuple(path[level] for level in own)] = numbered
+    return cameras
+
+
+def _true_cameras(cameras: Mapping[Parts, Mapping[Parts, Numbered]]) -> set[Parts]:
+    """A picture or two beside many, such as goal_1.png, are no camera."""
     sizes = {camera: [len(numbered) for numbered in found.values()] for camera, found in cameras.items()}
     most = max(map(sum, sizes.values()), default=0)
-    # A picture or two beside many, such as goal_1.png, are no camera.
-    kept = {camera for camera, own in sizes.items() if max(own) > 2 or 2 * sum(own) > most > 1}
+    return {camera for camera, own in sizes.items() if max(own) > 2 or 2 * sum(own) > most > 1}
+
+
+def sort_pictures(pictures: Iterable[str]) -> dict[Parts, dict[str, Numbered]]:
+    """The pictures by episode and camera. An episode is given by the parts of the path that name it."""
+    cameras = _by_camera(_sequences(pictures))
+    if not (kept := _true_cameras(cameras)):
+        return {}
     episodes: dict[Parts, dict[str, Numbered]] = defaultdict(dict)
-    for camera, name in sorted(_camera_names(kept).items() if kept else (), key=lambda pair: natural(pair[1])):
+    for camera, name in sorted(_camera_names(kept).items(), key=lambda pair: natural(pair[1])):
         for episode, numbered in cameras[camera].items():
             episodes[episode][name] = numbered
     return {episode: episodes[episode] for episode in sorted(episodes, key=lambda parts: natural("/".join(parts)))}

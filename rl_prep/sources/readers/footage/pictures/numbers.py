@@ -1,7 +1,7 @@
 """Checking that an episode's pictures follow each other, and that its cameras agree."""
 
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 from rl_prep.core.errors import DataError
@@ -49,31 +49,45 @@ def _check_cameras(episode: PictureEpisode, cameras: Sequence[str]) -> None:
         raise DataError(f"{episode.folder} has no pictures of the camera {first!r}. Choose another, {_REMEDY}.")
 
 
+def _counted_ranges(episode: PictureEpisode) -> tuple[list[tuple[int, int]], bool]:
+    """The first and last number of each series of files that counts up, and whether another series does not."""
+    stepwise = [table for table in episode.tables if len(table) >= max(episode.length - 1, 2)]
+    ranges, firsts, is_uneven = [], {}, False
+    for files in (*episode.pictures.values(), *stepwise):
+        numbers = _numbers(files)
+        if numbers and _counts_up(files, numbers):
+            firsts[numbers[0]] = files[0]
+            ranges.append((numbers[0], numbers[-1]))
+        elif len(numbers) > 1:
+            is_uneven = True
+    if len(firsts) > 1:
+        raise DataError(
+            f"The files of {episode.folder} begin at different numbers: {listing(firsts.values())}. Number them "
+            f"alike, choose cameras with --camera, {_REMEDY}."
+        )
+    return ranges, is_uneven
+
+
+def _warn_of_late_starts(ranges: Mapping[str, tuple[int, int]]) -> None:
+    ordered = sorted(ranges.values())
+    late = [folder for folder, (first, _) in ranges.items() if first > ordered[0][0]]
+    if late and any(after[0] <= before[1] for before, after in pairwise(ordered)):  # else they are numbered through
+        warn(f"The pictures of {listing(late, 3)} do not begin at {ordered[0][0]} as others do. Are some missing?")
+
+
 def check_numbers(episodes: Sequence[PictureEpisode], cameras: Sequence[str]) -> None:
     """Covers the pictures, and tables that have a file for each picture."""
-    uneven, spans = [], {}
+    uneven, ranges = [], {}
     for episode in episodes:
         _check_cameras(episode, cameras)
-        stepwise = [table for table in episode.tables if len(table) >= max(episode.length - 1, 2)]
-        firsts = {}
-        for files in (*episode.pictures.values(), *stepwise):
-            if not (numbers := _numbers(files)):
-                continue
-            if _counts_up(files, numbers):
-                firsts[numbers[0]], spans[episode.folder] = files[0], (numbers[0], numbers[-1])
-            elif len(numbers) > 1:
-                uneven.append(episode.folder)
-        if len(firsts) > 1:
-            raise DataError(
-                f"The files of {episode.folder} begin at different numbers: {listing(firsts.values())}. Number them "
-                f"alike, choose cameras with --camera, {_REMEDY}."
-            )
+        counted, is_uneven = _counted_ranges(episode)
+        if counted:
+            ranges[episode.folder] = counted[-1]
+        if is_uneven:
+            uneven.append(episode.folder)
     if uneven:
         warn(
             f"The pictures' numbers in {listing(dict.fromkeys(uneven), 3)} do not go up by one. They are taken as "
             "times, and each picture as the step after the one before it."
         )
-    ordered = sorted(spans.values())
-    late = [folder for folder, (first, _) in spans.items() if first > ordered[0][0]]
-    if late and any(after[0] <= before[1] for before, after in pairwise(ordered)):  # else they are numbered through
-        warn(f"The pictures of {listing(late, 3)} do not begin at {ordered[0][0]} as others do. Are some missing?")
+    _warn_of_late_starts(ranges)

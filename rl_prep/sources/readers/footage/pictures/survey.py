@@ -10,10 +10,10 @@ from rl_prep.sources.files.tables import Columns, table_batches
 from rl_prep.sources.files.text_options import TextOptions
 from rl_prep.sources.places.splits import select_split
 from rl_prep.sources.readers.footage.documents import array_column, first_lists
-from rl_prep.sources.readers.footage.file_names import families, own_numbers
+from rl_prep.sources.readers.footage.file_names import families
 from rl_prep.sources.readers.footage.pictures.episodes import PictureEpisode
 from rl_prep.sources.readers.footage.pictures.names import Parts, numbered_pictures, sort_pictures
-from rl_prep.sources.readers.footage.pictures.pairing import own_tables
+from rl_prep.sources.readers.footage.pictures.pairing import folder_numbers, own_tables
 from rl_prep.sources.readers.footage.pictures.tables import Table, row_count
 from rl_prep.sources.readers.survey import Survey
 from rl_prep.sources.readers.table_samples import head
@@ -54,7 +54,7 @@ def _episodes(pictures: Sequence[str], tables: Sequence[str], files: Iterable[st
         found.pop((), None)  # pictures that lie beside the episodes' folders
     owned = own_tables(list(found), tables) if len(found) > 1 else {}
     arrays = _arrays(list(found), files)
-    ids = own_numbers(["/".join(parts) for parts in found]) or range(len(found))
+    ids = folder_numbers(found) or range(len(found))
     episodes = {}
     for id, (parts, cameras) in zip(ids, found.items(), strict=True):
         own = {camera: [name for _, name in numbered] for camera, numbered in cameras.items()}

@@ -122,22 +122,33 @@ def _has_frames(survey: Survey, table: str, columns: Columns, has_documents: boo
         return any(is_camera(name, as_steps(rows[:1])) for name, rows in steps.items() if len(rows))
 
 
+def _first_spans(survey: Survey, table: str, is_named: bool) -> tuple[list[Span], bool] | None:
+    """A table's spans and whether they are documents, unless its first rows show that it has no use for videos."""
+    files, options = survey.files, survey.options
+    is_arrays = table.lower().endswith(ARRAY_SUFFIXES)
+    if is_arrays and not is_named:
+        return None
+    files.get([table])
+    if is_arrays:
+        columns, has_documents = {}, True
+    else:
+        columns = head(files, table, TextOptions.of(options))
+        if not columns or not (is_named or path_columns(columns) or "episode" in find_roles(columns, options)):
+            return None
+        has_documents = _has_documents(table, columns, survey)
+    if _has_frames(survey, table, columns, has_documents):
+        return None
+    return Scan(files, options, has_documents).spans([table]), has_documents
+
+
 def _try_table(
     survey: Survey, table: str, tables: list[str], videos: list[str], named: dict[str, Cameras]
 ) -> Pairing | None:
-    files, options, is_arrays = survey.files, survey.options, table.lower().endswith(ARRAY_SUFFIXES)
-    if is_arrays and table not in named:
+    """How all the tables pair, as judged by this one. `named` has the videos that their names give them."""
+    if not (found := _first_spans(survey, table, table in named)):
         return None
-    files.get([table])
-    columns = {} if is_arrays else head(files, table, TextOptions.of(options))
-    may_pair = table in named or path_columns(columns) or "episode" in find_roles(columns, options)
-    if not (may_pair and (is_arrays or columns)):
-        return None
-    has_documents = is_arrays or _has_documents(table, columns, survey)
-    if _has_frames(survey, table, columns, has_documents):
-        return None
-    first = Scan(files, options, has_documents).spans([table])
-    if any(_find(files, table, path) for each in first for path in each.videos.values()):
+    first, has_documents = found
+    if any(_find(survey.files, table, path) for each in first for path in each.videos.values()):
         alike = [name for name in tables if posixpath.splitext(name)[1] == posixpath.splitext(table)[1]]
         return Pairing("path", alike, has_documents, first)
     episodes = len({(each.label, each.part) for each in first})

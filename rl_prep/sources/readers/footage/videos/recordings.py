@@ -1,25 +1,13 @@
-"""The episodes that videos and their tables make up: their ids, and their frames held against their steps."""
+"""The episodes that videos and their tables make up: their ids, and their places in the videos."""
 
 import re
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import partial
 
-import numpy as np
-
-from rl_prep.core import names
-from rl_prep.core.errors import DataError, OptionError
-from rl_prep.core.messages import count, listing
-from rl_prep.core.progress import track, warn
-from rl_prep.disk.images import BadFrame
-from rl_prep.jobs.engine import Threads
-from rl_prep.sources.options import FetchOptions
-from rl_prep.sources.places.base import Files
+from rl_prep.core.errors import DataError
 from rl_prep.sources.readers.footage.file_names import Cameras, as_ids
-from rl_prep.sources.readers.footage.frame_counts import fits, mismatch
 from rl_prep.sources.readers.footage.videos.names import file_ids
 from rl_prep.sources.readers.footage.videos.scan import Span
-from rl_prep.sources.readers.source import Clip
 
 
 @dataclass
@@ -73,73 +61,3 @@ def place_in_videos(recordings: list[Recording]) -> None:
                 f"{video} holds several episodes, but their rows alternate in {recording.spans[0].table}. Put the "
                 "rows in the order of the frames."
             )
-
-
-def _measure(files: Files, name: str) -> tuple[int, float | None]:
-    """A video's number of frames, and its frame rate."""
-    from rl_prep.disk import video  # av takes a while to import
-
-    try:
-        facts = video.examine(files.root.path(name))
-    except BadFrame as problem:
-        remedy = "Encode it again as MP4" if isinstance(problem, video.UnreadVideo) else "Get the file again"
-        raise DataError(f"Cannot read {name}: {problem}. {remedy}, or leave it out with --ignore.") from None
-    if not len(facts.index):
-        raise DataError(f"{name} has no frames. Get the file again, or leave it out with --ignore.")
-    intervals = np.diff(facts.index["pts"]) * facts.tick
-    usual = intervals[intervals <= 1.5 * np.median(intervals)] if intervals.any() else intervals
-    return len(facts.index), round(float(1 / usual.mean()), 3) if usual.any() else None
-
-
-def _own_frames(recording: Recording, counts: dict[str, int]) -> int:
-    """`counts` has the frames in each of the episode's videos."""
-    (first, frames), *others = counts.items()
-    if recording.steps is not None:
-        steps = recording.first_frame + recording.steps + recording.steps_after
-        for video, found in counts.items():
-            if not fits(found, steps):
-                raise mismatch(video, found, "frame", recording.spans[0].table, count(steps, "step"))
-    for video, found in others:
-        if found != frames:
-            raise DataError(
-                f"{first} has {count(frames, 'frame')}, but {video} of the same episode has {found:,}. Repair either, "
-                "choose one with --camera, or leave the episode out with --episodes."
-            )
-    return recording.steps if recording.steps and recording.steps_after else frames - recording.first_frame
-
-
-def count_frames(files: Files, recordings: list[Recording], cameras: list[str], workers: int | None) -> float | None:
-    """Download the videos, fill in each episode's frames, and give the frame rate if they agree on one."""
-    for recording in recordings:
-        if missing := [camera for camera in cameras if camera not in recording.videos]:
-            raise DataError(
-                f"Episode {recording.id} has {listing(recording.videos.values(), 3)}, but no video of {missing[0]!r}. "
-                "Restore the file, choose other cameras with --camera, or leave the episode out with --episodes."
-            )
-    videos = list(dict.fromkeys(each.videos[camera] for each in recordings for camera in cameras))
-    files.get(videos)
-    with track("Counting frames", len(videos) if len(videos) > 1 else 0, "files") as advance:
-        results = Threads(workers).map([(partial(_measure, files, name), 1) for name in videos], advance)
-    measured = dict(zip(videos, results, strict=True))
-    for recording in recordings:
-        own = (recording.videos[camera] for camera in cameras)
-        recording.frames = _own_frames(recording, {video: measured[video][0] for video in own})
-    rates = sorted(rate for _, rate in results if rate)
-    if rates and rates[-1] > 1.05 * rates[0]:
-        warn(f"The videos have from {rates[0]:g} to {rates[-1]:g} frames a second, so no rate is kept without --fps.")
-        return None
-    return rates[len(rates) // 2] if rates else None
-
-
-def chosen_cameras(cameras: list[str], options: FetchOptions) -> list[str]:
-    found = {name: names.match(name, cameras) for name in options.cameras}
-    if unknown := [name for name in found if not found[name]]:
-        raise OptionError(f"The source has no video of {unknown[0]!r}. Give --camera one of: {listing(cameras, 100)}.")
-    return list(dict.fromkeys(filter(None, found.values()))) or cameras
-
-
-def clips(recordings: list[Recording], cameras: list[str]) -> dict[str, dict[int, Clip]]:
-    return {
-        camera: {each.id: Clip(each.videos[camera], first_frame=each.first_frame) for each in recordings}
-        for camera in cameras
-    }
