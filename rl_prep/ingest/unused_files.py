@@ -12,6 +12,7 @@ from rl_prep.core.progress import warn
 from rl_prep.sources.account import is_left_out, leave_out
 from rl_prep.sources.options import FetchOptions
 from rl_prep.sources.places.base import Files
+from rl_prep.sources.readers.footage.file_names import family
 from rl_prep.sources.readers.source import Source
 from rl_prep.sources.readers.zarr_listing import may_match_in_zip
 from rl_prep.sources.roles import FLAGS
@@ -36,10 +37,6 @@ def ignore(files: Files, patterns: Iterable[str]) -> None:
             files.sizes.pop(name, None)
 
 
-def _family(name: str) -> str:
-    return re.sub(r"\d+", "0", name)
-
-
 def _check_bounds(source: Source, unused: list[str]) -> None:
     layout = source.reader.layout
     if any(layout.role(role) for role in ("episode", "step", "first", "episode_starts", *FLAGS)):
@@ -58,8 +55,8 @@ def account_for_unused(source: Source, used: Collection[str], options: FetchOpti
     _check_bounds(source, unused)
     unused = [name for name in unused if not is_left_out("file", name)]
     if source.selected:
-        families = {_family(name) for name in used}
-        alike = [name for name in unused if _family(name) in families]
+        families = {family(name) for name in used}
+        alike = [name for name in unused if family(name) in families]
         leave_out("file", alike, "not needed for the chosen episodes", warning=False)
     reason = (
         f"the format ({source.reader.layout.format}) has no use for such files, and --ignore leaves them out on purpose"

@@ -61,9 +61,8 @@ def _episodes(parents: Sequence[EpisodeSet], id_shifts: Sequence[int]) -> Episod
 
 def _column(name: str, columns: list[Stream], rows: list[int]) -> Stream:
     first = columns[0]
-    texts = first.texts + tuple(
-        dict.fromkeys(text for column in columns for text in column.texts if text not in first.texts)
-    )
+    known = set(first.texts)
+    texts = first.texts + tuple(dict.fromkeys(text for column in columns for text in column.texts if text not in known))
     codes = {text: code for code, text in enumerate(texts)}
     parts = [column if column.texts == texts[: len(column.texts)] else _Recoded(column, codes) for column in columns]
     stored = [part for part in parts if isinstance(part, Column) and part.carrier == first.carrier]
