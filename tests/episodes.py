@@ -11,6 +11,10 @@ from typer.testing import CliRunner
 
 from rl_prep import EpisodeDataset
 from rl_prep.cli.app import app
+from rl_prep.disk.folder import ListedFiles
+from rl_prep.disk.frame_files import open_frames
+from rl_prep.disk.manifest import FileEntry
+from rl_prep.disk.specs import VideoFile
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples" / "data"
@@ -98,3 +102,11 @@ def run(*arguments, code=0):
     result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == code, result.output
     return result
+
+
+def decode_video(path, index, numbers, orientation=1):
+    """Frames of a bare video file, the way that a store's are decoded."""
+    np.save(path.with_name("index.npy"), index)
+    files = {name: FileEntry(path.with_name(name).stat().st_size, "") for name in (path.name, "index.npy")}
+    spec = VideoFile(file=path.name, count=len(index), index="index.npy", orientation=orientation)
+    return open_frames(ListedFiles(path.parent, files), spec).decode(np.array(numbers), 3)

@@ -6,6 +6,7 @@ one call of the kernel for each key that holds frames or derived values.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from math import prod
 
 import numpy as np
@@ -14,7 +15,7 @@ from rl_prep.batches.buffers import Buffers
 from rl_prep.batches.normalize import AS_BYTES, Normalizer
 from rl_prep.core.arrays import Array
 from rl_prep.core.plans import Aliases, Plan, Read, convert
-from rl_prep.core.streams import Addresses, addresses_in
+from rl_prep.core.streams import Addresses, Stream, addresses_in
 
 _PIECE_VALUES = 1 << 20
 _WHOLE_FRAMES = np.empty((0, 2), np.int64)
@@ -67,8 +68,14 @@ class Executor:
         )
 
     def fill(self, prepared: Prepared, normalizer: Normalizer = AS_BYTES) -> dict[str, Array]:
+        gathers = {key: part for key, part in prepared.items() if isinstance(part, Gather) and key not in self._aliases}
+        for gather in gathers.values():
+            gather.read.stream.read_ahead(gather.read.rows)
+        encoded = {key: part.read for key, part in gathers.items() if part.read.stream.is_camera and not part.addresses}
         return convert(
-            prepared, lambda part: self._gather(part, normalizer) if isinstance(part, Gather) else part, self._aliases
+            {**prepared, **self._decoded_together(encoded)},
+            lambda part: self._gather(part, normalizer) if isinstance(part, Gather) else part,
+            self._aliases,
         )
 
     def pieces(self, prepared: Prepared, normalizer: Normalizer) -> Iterator[Array]:
@@ -77,24 +84,43 @@ class Executor:
             if not isinstance(part, Gather):
                 yield part
                 continue
+            part.read.stream.read_ahead(part.read.rows)
             step = max(_PIECE_VALUES // prod(part.read.shape[1:]), 1)
             for start in range(0, len(part.read.rows), step):
                 yield self._gather(part[start : start + step], normalizer)
 
-    def _decoded(self, read: Read) -> Array:
-        frames = self._buffers.empty((read.rows.size, *read.stream.shape), read.stream.dtype)
-        read.stream.read(read.rows.reshape(-1), frames)
-        return read.stream.to_carrier(frames)
+    def _decoded(self, stream: Stream, rows: Array) -> Array:
+        frames = self._buffers.empty((rows.size, *stream.shape), stream.dtype)
+        stream.read(rows.reshape(-1), frames)
+        return stream.to_carrier(frames)
+
+    def _decoded_together(self, reads: dict[str, Read]) -> dict[str, Gather]:
+        """Where keys share a camera, as observations and goals do, it is read once for them all."""
+        sources = {key: list(read.stream.sources(read.rows.reshape(-1))) for key, read in reads.items()}
+        wanted: dict[Stream, list[Array]] = {}
+        for camera, _, rows in chain(*sources.values()):
+            wanted.setdefault(camera, []).append(rows)
+        if all(len(parts) == 1 for parts in wanted.values()):
+            return {}
+        distinct = {camera: np.unique(np.concatenate(parts)) for camera, parts in wanted.items()}
+        frames = {camera: self._decoded(camera, rows) for camera, rows in distinct.items()}
+        gathers = {}
+        for key, read in reads.items():
+            table = np.empty(read.rows.size, np.int64)
+            for camera, slots, rows in sources[key]:
+                table[slots] = addresses_in(frames[camera]).values[distinct[camera].searchsorted(rows)]
+            gathers[key] = Gather(read, Addresses(table.reshape(read.rows.shape), list(frames.values())))
+        return gathers
 
     def _gather(self, gather: Gather, normalizer: Normalizer) -> Array:
         read, shape = gather.read, gather.read.shape
         unchanged = not read.stream.is_camera or (normalizer.dtype_name == "uint8" and read.crop is None)
         if unchanged and gather.addresses is None:
-            return self._decoded(read).reshape(shape)
+            return self._decoded(read.stream, read.rows).reshape(shape)
         from rl_prep.batches import kernel
         from rl_prep.core import compiled
 
-        addresses = gather.addresses or addresses_in(self._decoded(read))
+        addresses = gather.addresses or addresses_in(self._decoded(read.stream, read.rows))
         table = addresses.values.reshape(-1)
         out = self._buffers.empty(
             (len(table), *read.row_shape), read.stream.carrier if unchanged else normalizer.carrier

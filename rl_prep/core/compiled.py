@@ -1,8 +1,9 @@
-"""Compiling loops with Numba, and copying between bare addresses, which the caller must have checked.
+"""Compiling loops with Numba, and those over bare addresses, which the caller must have checked.
 
 Numba takes most of a second to import, so this module is imported where it is first needed.
 """
 
+import mmap
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,10 @@ from numba.extending import intrinsic
 from rl_prep.core.arrays import Array
 
 BYTE_POINTER = ir.IntType(8).as_pointer()
+
+_PAGE, _WILL_NEED = mmap.PAGESIZE, mmap.MADV_WILLNEED
+_MOST_ADVISED = 128 << 10  # Linux cuts longer advice to the disk's largest request, which may be as small as this
+_madvise = types.ExternalFunction("madvise", types.intc(types.int64, types.int64, types.intc))
 
 
 def compiled(function: Callable[..., None]) -> Any:
@@ -49,3 +54,25 @@ def copy_rows(addresses: Array, out: Array) -> None:
     size = out.shape[1]
     for row in range(len(addresses)):
         copy_bytes(np.int64(out.ctypes.data) + row * size, addresses[row], size)
+
+
+@compiled
+def will_need(addresses: Array, sizes: Array) -> None:
+    """Have the system start reading these ranges of mapped files. Those that touch the one before are joined to it."""
+    place = 0
+    while place < len(addresses):
+        start, stop = addresses[place] // _PAGE * _PAGE, addresses[place] + sizes[place]
+        place += 1
+        while place < len(addresses) and start <= addresses[place] <= stop:
+            stop = max(stop, addresses[place] + sizes[place])
+            place += 1
+        for piece in range(start, stop, _MOST_ADVISED):
+            _madvise(piece, min(stop - piece, _MOST_ADVISED), np.intc(_WILL_NEED))
+
+
+@compiled
+def split_colours(address: int, planes: Array) -> None:
+    """Fill uint8 `planes` [3, N] from N pixels whose three colours lie side by side."""
+    pixels, red, green, blue = numba.carray(pointer(address), planes.size), planes[0], planes[1], planes[2]
+    for place in range(len(red)):
+        red[place], green[place], blue[place] = pixels[3 * place], pixels[3 * place + 1], pixels[3 * place + 2]

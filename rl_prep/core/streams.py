@@ -74,6 +74,14 @@ class Stream(ABC):
         """Checked addresses of real rows, or None where the rows would have to be decoded or converted."""
         return None
 
+    def read_ahead(self, rows: Array) -> None:
+        """Have the disk start on these rows, which will be wanted soon. They may have any shape, and hold PADDING."""
+        return
+
+    def sources(self, rows: Array) -> Iterator[tuple["Stream", Array, Array]]:
+        """Each stream that holds some of the rows, the places in `rows` that it serves, and its own rows."""
+        yield self, np.arange(len(rows)), rows
+
 
 class InMemory(Stream):
     def __init__(self, name: str, values: Array) -> None:
@@ -106,20 +114,23 @@ class Chain(Stream):
     def padding(self) -> Array:
         return self._streams[0].padding.astype(self.dtype)
 
-    def _split(self, rows: Array) -> Iterator[tuple[Stream, Array, Array]]:
-        """Each stream that is needed, the places in `rows` that it serves, and its own rows."""
+    def sources(self, rows: Array) -> Iterator[tuple[Stream, Array, Array]]:
         parts = self._parts.locate(np.maximum(rows, 0))[0]
         for part in np.flatnonzero(np.bincount(parts)).tolist():
             slots = np.flatnonzero(parts == part)
             yield self._streams[part], slots, rows[slots] - self._parts.starts[part]
 
     def read(self, rows: Array, out: Array) -> None:
-        for stream, slots, own in self._split(rows):
+        for stream, slots, own in self.sources(rows):
             out[slots] = stream.take(own)
+
+    def read_ahead(self, rows: Array) -> None:
+        for stream, _, own in self.sources(rows.reshape(-1)):
+            stream.read_ahead(own)
 
     def locate(self, rows: Array) -> Addresses | None:
         values, owners = np.empty(len(rows), np.int64), list[Array]()
-        for stream, slots, own in self._split(rows):
+        for stream, slots, own in self.sources(rows):
             if (stream.carrier, stream.shape) != (self.carrier, self.shape) or (found := stream.locate(own)) is None:
                 return None
             values[slots] = found.values

@@ -12,16 +12,16 @@ from rl_prep.core.errors import DataError, OptionError
 from rl_prep.core.messages import listing, shape_text
 from rl_prep.core.ranges import Parts, spans
 from rl_prep.core.streams import Addresses, Stream, addresses_in
-from rl_prep.disk import images
 from rl_prep.disk.folder import ListedFiles
-from rl_prep.disk.mapped import Extent, MappedRows
+from rl_prep.disk.frame_files import BYTES, Arrays, Frames, open_frames
+from rl_prep.disk.images import BadFrame
+from rl_prep.disk.mapped import MappedRows
 from rl_prep.disk.pixels import fit
-from rl_prep.disk.specs import ArrayFile, CameraSpec, ImagesFile, VideoFile
+from rl_prep.disk.read_ahead import Mapped, ReadAhead
+from rl_prep.disk.specs import CameraSpec
 
 # Rows `row` to `row + count` show the frames from `frame` on, counted through all the camera's files.
 FRAME_RUNS = np.dtype([("row", "<i8"), ("frame", "<i8"), ("count", "<i8")])
-
-_BYTES = np.dtype(np.uint8)
 
 
 def frame_runs(rows: Array, frames: Array, counts: Array) -> Array:
@@ -31,7 +31,7 @@ def frame_runs(rows: Array, frames: Array, counts: Array) -> Array:
 
 
 class Camera(Stream):
-    dtype, is_camera = _BYTES, True
+    dtype, is_camera = BYTES, True
 
     def __init__(self, folder: ListedFiles, spec: CameraSpec, episodes: Episodes) -> None:
         self.name, self.channels, self.sizes, self.files = spec.name, spec.channels, spec.sizes, len(spec.files)
@@ -39,7 +39,8 @@ class Camera(Stream):
         self.resized = spec.resized  # whether the frames come at another size than the source's, as far as is known
         self._size: Size | None = None
         self.fit = "stretch"  # how a frame of another aspect ratio is brought to that size
-        self._folders, self._files, self._episodes = [folder] * len(spec.files), spec.files, episodes
+        self._files, self._episodes = [open_frames(folder, file) for file in spec.files], episodes
+        self._ahead = ReadAhead()
         self._parts = Parts([file.count for file in spec.files])
         runs = folder.array(spec.rows)
         self._rows, self._frames, self._counts = (np.ascontiguousarray(runs[name]) for name in FRAME_RUNS.names or ())
@@ -52,9 +53,8 @@ class Camera(Stream):
         joined.sizes = list(dict.fromkeys(size for camera in cameras for size in camera.sizes))
         joined.kinds = {kind for camera in cameras for kind in camera.kinds}
         joined.resized = any(camera.resized for camera in cameras)
-        joined._folders = [folder for camera in cameras for folder in camera._folders]
         joined._files = [file for camera in cameras for file in camera._files]
-        joined._parts, joined.files = Parts([file.count for file in joined._files]), len(joined._files)
+        joined._parts, joined.files = Parts([file.spec.count for file in joined._files]), len(joined._files)
         frames = Parts([camera._parts.starts[-1] for camera in cameras]).starts
         joined._rows = np.concatenate(
             [camera._rows + first for camera, first in zip(cameras, Parts(rows).starts, strict=False)]
@@ -83,12 +83,8 @@ class Camera(Stream):
 
     @cached_property
     def _bare(self) -> MappedRows | None:
-        extents = [
-            Extent(folder, file.file, file.count, file.offset)
-            for folder, file in zip(self._folders, self._files, strict=True)
-            if isinstance(file, ArrayFile) and file.shape == self.shape
-        ]
-        return MappedRows(extents, _BYTES, self.shape) if len(extents) == len(self._files) else None
+        extents = [file.extent for file in self._files if isinstance(file, Arrays) and file.spec.shape == self.shape]
+        return MappedRows(extents, BYTES, self.shape) if len(extents) == len(self._files) else None
 
     @property
     def is_decoded(self) -> bool:
@@ -106,68 +102,63 @@ class Camera(Stream):
     def locate(self, rows: Array) -> Addresses | None:
         return self._bare.locate(self._numbers(rows)) if self._bare else None
 
+    def _stretches(self, rows: Array) -> Iterator[tuple[Frames, slice, Array]]:
+        """Each run of rows that lie in one file: the file, the run, and the places of its frames."""
+        parts, places = self._parts.locate(self._numbers(rows))
+        for start, stop in spans(np.diff(parts) != 0) if len(rows) else ():
+            yield self._files[parts[start]], slice(start, stop), places[start:stop]
+
+    def _in_file_order(self, rows: Array) -> Array:
+        """The slots of the real rows, sorted by where their frames lie."""
+        real = np.flatnonzero(rows >= 0)
+        slots: Array = real[np.argsort(self._numbers(rows[real]), kind="stable")]
+        return slots
+
+    def _mapped(self, rows: Array) -> Mapped:
+        if self._bare:
+            return self._bare.mapped(self._numbers(rows))
+        addresses, sizes, owners = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64), []
+        for file, run, places in self._stretches(rows[self._in_file_order(rows)]):
+            owners.append(data := file.data)
+            starts, stops = np.clip(file.extents(places), 0, len(data))
+            addresses[run], sizes[run] = data.ctypes.data + starts, stops - starts
+        return Mapped(addresses, sizes, owners)
+
+    def read_ahead(self, rows: Array) -> None:
+        self._ahead.ask(rows, self._mapped)
+
     def read(self, rows: Array, out: Array) -> None:
         """Each frame is decoded once, however often it is wanted."""
-        order = np.argsort(rows, kind="stable")
-        padded = np.count_nonzero(rows < 0)
-        out[order[:padded]] = 0
-        if padded == len(rows):
+        out[rows < 0] = 0
+        if not len(order := self._in_file_order(rows)):
             return
-        rows, slots = rows[order[padded:]], order[padded:].tolist()
-        same = list(spans(np.diff(rows) != 0))
+        rows, slots = rows[order], order.tolist()
+        same = list(spans(np.diff(self._numbers(rows)) != 0))
         for (start, stop), frame in zip(same, self.decode(rows[[start for start, _ in same]]), strict=True):
             fit(frame, out[slots[start]], self.fit)
             for slot in slots[start + 1 : stop]:
                 out[slot] = out[slots[start]]
 
-    def _video_index(self, part: int, file: VideoFile) -> Array:
-        from rl_prep.disk.video import INDEX  # av takes a while to import
-
-        return Extent(self._folders[part], file.index, file.count).array(INDEX, ())
-
-    def _decode_file(self, part: int, places: list[int]) -> Iterator[Array]:
-        match file := self._files[part]:
-            case ArrayFile():
-                array = Extent(self._folders[part], file.file, file.count, file.offset).array(_BYTES, file.shape)
-                return (array[place].transpose(1, 2, 0) for place in places)
-            case ImagesFile():
-                data, padded = self._folders[part].map(file.file), self._size in (None, *self.sizes)
-                bounds = data[-8 * (file.count + 1) :].view("<i8")
-                return (images.decode(data[bounds[at] : bounds[at + 1]], self.channels, padded) for at in places)
-            case VideoFile():
-                from rl_prep.disk import video
-
-                return video.decode(
-                    self._folders[part].file(file.file), self._video_index(part, file), places, file.orientation
-                )
-
     def decode(self, rows: Array) -> Iterator[Array]:
         """Each row's frame as [H, W, at least C] at its own size. Rows in order let a video be decoded in order."""
-        if not len(rows):
-            return
-        parts, places = self._parts.locate(self._numbers(rows))
         done = 0
-        for start, stop in spans(np.diff(parts) != 0):
+        for file, _, places in self._stretches(rows):
             try:
-                for frame in self._decode_file(int(parts[start]), places[start:stop].tolist()):
+                for frame in file.decode(places, self.channels):
                     yield frame
                     done += 1
-            except images.BadFrame as problem:
-                file = self._files[parts[start]]
+            except BadFrame as problem:
                 raise DataError(
                     f"Cannot decode {self.name!r} at {self._episodes.place(int(rows[done]))}, from "
-                    f"{file.source or file.file}: {problem}. Repair the source, or fetch without that episode "
-                    "(--episodes). `rl-prep verify` tells whether the store itself was damaged."
+                    f"{file.spec.source or file.spec.file}: {problem}. Repair the source, or build without that "
+                    "episode (--exclude). `rl-prep verify` tells whether the store itself was damaged."
                 ) from None
 
     def cheap_starts(self, rows: Array) -> Array:
         """For each row, whether decoding can begin there without decoding the frames of rows before it again."""
         cheap = np.ones(len(rows), bool)
-        parts, places = self._parts.locate(self._numbers(rows))
-        for start, stop in spans(np.diff(parts) != 0):
-            if isinstance(file := self._files[parts[start]], VideoFile):
-                groups = self._video_index(parts[start], file)["key"].cumsum()
-                cheap[start + 1 : stop] = np.diff(groups[places[start:stop]]) != 0
+        for file, run, places in self._stretches(rows):
+            cheap[run][1:] = np.diff(file.groups(places)) != 0
         return cheap
 
     def pictures(self, pictures: Array) -> Stream:
@@ -176,7 +167,7 @@ class Camera(Stream):
 
 
 class _Pictures(Stream):
-    dtype, is_camera = _BYTES, True
+    dtype, is_camera = BYTES, True
 
     def __init__(self, camera: Camera, pictures: Array) -> None:
         self.name, self._camera, self._pictures = camera.name, camera, pictures

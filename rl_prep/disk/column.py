@@ -12,8 +12,11 @@ from rl_prep.core.streams import BFLOAT16, Addresses, Stream
 from rl_prep.core.tasks import tick
 from rl_prep.disk.folder import ListedFiles
 from rl_prep.disk.mapped import Extent, MappedRows
+from rl_prep.disk.read_ahead import ReadAhead
 from rl_prep.disk.specs import ColumnFile, ColumnSpec
 from rl_prep.disk.workspace import Workspace
+
+LARGE_BYTES = 32 << 20  # a few page faults bring a smaller column into the cache whole
 
 
 def carrier_of(dtype: str) -> np.dtype[Any]:
@@ -28,7 +31,7 @@ class Column(Stream):
         self.filler, self.texts, self.files = spec.filler, spec.texts, len(spec.files)
         self.dimensions, self.derived = spec.dimensions, spec.derived
         self._extents = [Extent(folder, file.file, file.count) for file in spec.files]
-        self._rows = MappedRows(self._extents, self.carrier, spec.shape)
+        self._rows, self._ahead = MappedRows(self._extents, self.carrier, spec.shape), ReadAhead()
 
     @staticmethod
     def joined(columns: Sequence["Column"]) -> "Column":
@@ -48,7 +51,12 @@ class Column(Stream):
             return np.zeros(self.shape, self.dtype)
         return self.from_carrier(Extent(self._folder, self._spec.padding, 1).array(self.carrier, self.shape))[0, ...]
 
+    def read_ahead(self, rows: Array) -> None:
+        if self._rows.size >= LARGE_BYTES:
+            self._ahead.ask(rows, self._rows.mapped)
+
     def take(self, rows: Array) -> Array:
+        self.read_ahead(rows)
         if not (absent := rows < 0).any():
             return self.from_carrier(self._rows.take(rows))
         values = self.from_carrier(self._rows.take(np.maximum(rows, 0)))

@@ -74,12 +74,12 @@ def measure(data: bytes) -> tuple[int, int]:
     return height, width
 
 
-def decode(data: bytes | Array, channels: int, padded: bool = False) -> Array:
-    """uint8 [H, W, channels], with Pillow's pixels. With `padded`, a JPEG comes with a spare fourth channel."""
+def decode(data: bytes | Array, channels: int) -> Array:
+    """uint8 [H, W, channels], with Pillow's pixels."""
     if channels == 3 and bytes(data[:3]) == _JPEG:
         try:
             if simplejpeg.decode_jpeg_header(data)[2] in ("YCbCr", "Gray"):
-                return np.asarray(simplejpeg.decode_jpeg(data, "RGBX" if padded else "RGB"))
+                return np.asarray(simplejpeg.decode_jpeg(data, "RGB"))
         except (ValueError, KeyError) as error:
             # Pillow would paint the lost part grey and say nothing.
             if ("Corrupt" in str(error) and "extraneous" not in str(error)) or "Premature" in str(error):

@@ -12,6 +12,7 @@ from rl_prep.core.errors import FolderError
 from rl_prep.core.ranges import Parts
 from rl_prep.core.streams import Addresses
 from rl_prep.disk.folder import REPAIR, ListedFiles
+from rl_prep.disk.read_ahead import Mapped
 
 _FEW_FILES = 8  # NumPy reads this many one by one, which spares importing Numba
 
@@ -37,6 +38,8 @@ class MappedRows:
     def __init__(self, extents: Sequence[Extent], dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
         self._extents, self._dtype, self._shape = extents, dtype, shape
         self._parts = Parts([extent.count for extent in extents])
+        self._row_bytes = prod(shape) * dtype.itemsize
+        self.size = int(self._parts.starts[-1]) * self._row_bytes
 
     def _array(self, part: int) -> Array:
         return self._extents[part].array(self._dtype, self._shape)
@@ -66,4 +69,8 @@ class MappedRows:
         arrays = [self._array(part) for part in touched.tolist()]
         firsts = np.zeros(len(self._extents), np.int64)
         firsts[touched] = [array.ctypes.data for array in arrays]
-        return Addresses(firsts[parts] + places * (prod(self._shape) * self._dtype.itemsize), arrays)
+        return Addresses(firsts[parts] + places * self._row_bytes, arrays)
+
+    def mapped(self, rows: Array) -> Mapped:
+        found = self.locate(rows)
+        return Mapped(found.values, np.full(len(rows), self._row_bytes), found.owners)

@@ -4,6 +4,8 @@ import numpy as np
 
 from rl_prep.core.arrays import Array, Size
 
+_FEW_PIXELS = 4096  # NumPy moves a byte at a time, which below this is quicker than importing Numba
+
 
 def resized(frame: Array, size: Size) -> Array:
     """[H, W, C] at another size, within one level of Pillow's bilinear filter."""
@@ -32,11 +34,9 @@ def fit(frame: Array, out: Array, how: str = "stretch") -> None:
     if frame.shape[:2] != (height, width):
         size = height, width
         frame = resized(frame, size) if how == "stretch" else _in_proportion(frame, size, cover=how == "crop")
-    if frame.shape[2] == 4 and frame.flags.c_contiguous and height * width > 4096:
-        # NumPy narrows 32-bit words with vector instructions, but gathers every fourth byte one at a time.
-        words, planes = frame.reshape(-1), out.reshape(channels, -1)
-        for channel in range(channels):
-            np.copyto(planes[channel, :-1], words[channel : channel - 4].view("<u4"), casting="unsafe")
-        planes[:, -1] = frame[-1, -1, :channels]
+    if frame.shape[2] == channels == 3 and frame.flags.c_contiguous and height * width >= _FEW_PIXELS:
+        from rl_prep.core.compiled import split_colours
+
+        split_colours(frame.ctypes.data, out.reshape(3, -1))
     else:
         out[...] = frame[:, :, :channels].transpose(2, 0, 1)

@@ -68,10 +68,17 @@ class ImagesFile(_FrameFile, kw_only=True, tag="images"):
 
 class VideoFile(_FrameFile, kw_only=True, tag="video"):
     index: str
+    extents: str | None = None  # the file that says which bytes each frame needs, for reading ahead
     orientation: Annotated[int, msgspec.Meta(ge=1, le=8)] = 1  # as in EXIF; 1 shows the frames as they are stored
 
 
+EXTENTS_SUFFIX = ".extents.npy"
+
 FrameFile = ArrayFile | ImagesFile | VideoFile
+
+
+def _without_extents(file: FrameFile) -> FrameFile:
+    return msgspec.structs.replace(file, extents=None) if isinstance(file, VideoFile) else file
 
 
 class CameraSpec(Spec, kw_only=True):
@@ -103,14 +110,17 @@ class StoreSpec(Counts, kw_only=True):
     roles: dict[str, str]  # the columns of `action` and `reward`, where there are any
     columns: list[ColumnSpec]
     cameras: list[CameraSpec]
-    # These, and a column's `dimensions`, only describe the episodes, and are no part of the fingerprint.
+    # These, a column's `dimensions` and a video's `extents` only describe, and are no part of the fingerprint.
     fps: float | None = None
     aligned_by: Literal["format", "user", "evidence", "default"] | None = None
     evidence: str | None = None  # the alignment that the data clearly shows, if it does
 
     def without_descriptions(self) -> "StoreSpec":
         columns = [msgspec.structs.replace(column, dimensions=()) for column in self.columns]
-        return msgspec.structs.replace(self, columns=columns, fps=None, aligned_by=None, evidence=None)
+        cameras = [
+            msgspec.structs.replace(camera, files=list(map(_without_extents, camera.files))) for camera in self.cameras
+        ]
+        return msgspec.structs.replace(self, columns=columns, cameras=cameras, fps=None, aligned_by=None, evidence=None)
 
     @property
     def format_version(self) -> int:

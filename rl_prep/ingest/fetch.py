@@ -17,7 +17,7 @@ from rl_prep.disk.episode_table import EPISODES_FILE
 from rl_prep.disk.folder import ListedFiles
 from rl_prep.disk.images import BadFrame
 from rl_prep.disk.manifest import StoreManifest, digest
-from rl_prep.disk.specs import StoreSpec
+from rl_prep.disk.specs import EXTENTS_SUFFIX, StoreSpec
 from rl_prep.ingest.alignment import settle_alignment
 from rl_prep.ingest.choices import say_choices
 from rl_prep.ingest.columns import write_columns
@@ -185,5 +185,6 @@ def _write_store(job: Job, engine: Engine, source: Source, options: FetchOptions
         cameras |= write_videos(job, engine, source, rows)
     store.cameras = [cameras[name] for name in source.reader.layout.cameras]
     settle_alignment(ListedFiles(job.space.root, job.files), store, source.reader.layout, options)
-    store.fingerprint = digest([store.without_descriptions(), job.files])
+    contents = {name: entry for name, entry in job.files.items() if not name.endswith(EXTENTS_SUFFIX)}
+    store.fingerprint = digest([store.without_descriptions(), contents])
     return store

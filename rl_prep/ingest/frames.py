@@ -14,6 +14,7 @@ from rl_prep.core.ranges import spans
 from rl_prep.core.tasks import tick
 from rl_prep.disk import images
 from rl_prep.disk.camera import frame_runs
+from rl_prep.disk.frame_files import write_bounds
 from rl_prep.disk.npy import load_array
 from rl_prep.disk.specs import ArrayFile, CameraSpec, FrameFile, ImagesFile
 from rl_prep.disk.workspace import SCRATCH, Workspace
@@ -71,7 +72,7 @@ def _write_file(space: Workspace, stem: str, source: str, frames: Iterator[Frame
             if writer.size >= FILE_BYTES:
                 break
         if encoded:
-            writer.write(bytes(-writer.size % 8) + np.array(bounds, "<i8").tobytes())
+            write_bounds(writer, bounds)
     count, (channels, height, width) = len(bounds) - 1, first[1]
     spec = (
         ImagesFile(file=file, count=count, source=source)

@@ -16,7 +16,7 @@ from rl_prep.disk import video
 from rl_prep.disk.camera import frame_runs
 from rl_prep.disk.images import BadFrame
 from rl_prep.disk.npy import load_array
-from rl_prep.disk.specs import CameraSpec, VideoFile
+from rl_prep.disk.specs import EXTENTS_SUFFIX, CameraSpec, VideoFile
 from rl_prep.disk.workspace import Workspace
 from rl_prep.ingest.frames import CopiedFrames, camera_spec
 from rl_prep.ingest.results import run_tasks
@@ -44,7 +44,10 @@ def _copy(root: Root, name: str, episode: int, stem: str, space: Workspace) -> _
     file = stem + posixpath.splitext(name)[1]
     space.copy(file, root.path(name))
     index = space.save(f"{stem}.index.npy", facts.index)
-    spec = VideoFile(file=file, count=len(facts.index), index=index, source=name, orientation=facts.orientation)
+    extents = space.save(stem + EXTENTS_SUFFIX, facts.extents)
+    spec = VideoFile(
+        file=file, count=len(facts.index), index=index, extents=extents, source=name, orientation=facts.orientation
+    )
     return _CopiedVideo(spec, facts.size, facts.tick)
 
 

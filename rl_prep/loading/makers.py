@@ -31,6 +31,10 @@ class BatchMaker(ABC):
     def make(self, epoch: int, first: int, count: int, late: bool) -> Made:
         """`count` batches, which lie between two multiples of `group`. With `late`, frames may stay uint8."""
 
+    def read_ahead(self, epoch: int, first: int, count: int) -> None:
+        """Have the disk start on batches that `make` will be asked for later."""
+        return
+
 
 class FromSamples(BatchMaker):
     """Python's part of a batch costs more in calls than in arithmetic, and holds the GIL. So one plan serves many
@@ -41,8 +45,8 @@ class FromSamples(BatchMaker):
         self.batcher, self.order, self.schedule = batcher, order, schedule
         self.normalizer, self.aliases = batcher.normalizer, batcher.aliases
         ahead = self._batches_a_plan()
-        has_bulk = any(stream.is_camera or stream.derived for stream in batcher.samples.streams)
-        self.group = min(ahead, self._batches_a_fill()) if has_bulk else ahead
+        self._has_bulk = any(stream.is_camera or stream.derived for stream in batcher.samples.streams)
+        self.group = min(ahead, self._batches_a_fill()) if self._has_bulk else ahead
         self._ahead = ahead - ahead % self.group
         self._lock = threading.Lock()
         self._latest: dict[tuple[object, ...], Pending] = {}
@@ -86,6 +90,11 @@ class FromSamples(BatchMaker):
                 self._latest = dict([*self._latest.items()][-1:]) | {wanted: self._prepare(epoch, first, self._ahead)}
             pending = self._latest[wanted]
         return self.batcher.part(pending, slice((number - first) * size, (number - first + count) * size))
+
+    def read_ahead(self, epoch: int, first: int, count: int) -> None:
+        if self._has_bulk and self.batcher.samples.plans_ahead:  # planning twice must not call the user's code twice
+            for read in self.plan(epoch, self.schedule.positions(first, count)).bulk.values():
+                read.stream.read_ahead(read.rows)
 
     def make(self, epoch: int, first: int, count: int, late: bool) -> Made:
         pending = self.pending(epoch, first, count)

@@ -5,17 +5,20 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice, tee, zip_longest
 
 import torch
 
 from rl_prep.core.draws import key
 from rl_prep.core.errors import OptionError
+from rl_prep.disk.read_ahead import disk_is_busy
 from rl_prep.loading.augment import normalization
 from rl_prep.loading.batcher import Batch
 from rl_prep.loading.device import Mover
 from rl_prep.loading.makers import BatchMaker, Made
 
 _THREAD_NAME = "rl-prep-loader"
+_GROUPS_AHEAD = 3  # how far asking the disk runs ahead of making batches
 
 Transform = Callable[[Batch, torch.Generator], Batch]
 
@@ -51,8 +54,11 @@ class Prefetcher:
         if self._pool is None:
             yield from map(self._make, groups)
             return
-        for group in groups:
+        groups, later = tee(groups)
+        for group, coming in zip_longest(groups, islice(later, _GROUPS_AHEAD, None)):
             self._pending.append(self._pool.submit(self._make, group))
+            if coming and disk_is_busy():
+                self._pool.submit(self._maker.read_ahead, *coming)  # a fault in it comes up again in `make`
             if len(self._pending) > self._workers + 1:
                 yield self._pending.popleft().result()
         while self._pending:

@@ -17,6 +17,7 @@ from rl_prep.core.plans import convert
 from rl_prep.core.ranges import Ranges
 from rl_prep.disk.folder import ListedFiles
 from rl_prep.disk.manifest import ReadyMadeManifest, ShardFile
+from rl_prep.disk.read_ahead import Mapped, ReadAhead
 from rl_prep.loading.batcher import Batch
 from rl_prep.loading.makers import BatchMaker, Made
 from rl_prep.loading.normalize import TorchNormalizer
@@ -62,7 +63,7 @@ class FromReadyMade(BatchMaker):
     def __init__(self, shards: ReadyMade, counts: Array, shuffle: bool, schedule: Schedule) -> None:
         self._files, self._counts, self._shuffle, self.schedule = shards.files, counts, shuffle, schedule
         self.normalizer, self.aliases = shards.normalizer, shards.recipe.aliases
-        self._lock = threading.Lock()
+        self._lock, self._ahead = threading.Lock(), ReadAhead()
         self._load = lru_cache(4)(lambda number: shards.load(shards.files[number]))
         self._epoch: tuple[int, Array, Ranges] | None = None
 
@@ -81,10 +82,17 @@ class FromReadyMade(BatchMaker):
             file = int(files[turn])
             saved = self._load(file)
         chosen = saved[self._shuffled(int(self._counts[file]), epoch, file)[place]]
+        tensors = [value for value in chosen.values() if isinstance(value, torch.Tensor)]
+        self._ahead.ask(np.arange(len(tensors)), lambda some: _mapped([tensors[place] for place in some]))
         batch = convert(chosen, on_tensors(_copy), self.aliases)
         if self.schedule.marks_repeats:
             batch["repeat"] = torch.full(batch["index"].shape, bool(position[0] >= self.schedule.size))
         return [batch], []
+
+
+def _mapped(tensors: list[torch.Tensor]) -> Mapped:
+    addresses, sizes = np.array([(tensor.data_ptr(), tensor.nbytes) for tensor in tensors]).T.copy()
+    return Mapped(addresses, sizes, tensors)
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

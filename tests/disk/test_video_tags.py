@@ -3,6 +3,7 @@
 import av
 import numpy as np
 import pytest
+from episodes import decode_video
 from writers import tag_as_turned, write_video
 
 from rl_prep.disk import video
@@ -49,7 +50,7 @@ def record(path, matrix, full, encoder="libx264", layout="yuv420p", tag=None):
 
 def decoded(path):
     facts = video.examine(path)
-    return np.stack(list(video.decode(path, facts.index, range(len(facts.index)), facts.orientation))).astype(int)
+    return np.stack(list(decode_video(path, facts.index, range(len(facts.index)), facts.orientation))).astype(int)
 
 
 @pytest.mark.parametrize("encoder", ENCODERS)

@@ -1,7 +1,7 @@
 import av
 import numpy as np
 import pytest
-from episodes import frame, make_episodes, read_off
+from episodes import decode_video, frame, make_episodes, read_off
 from writers import tag_as_turned, write_lerobot
 
 from rl_prep import EpisodeDataset, RlPrepError, Windows, fetch, shard
@@ -49,7 +49,7 @@ def test_such_a_video_in_an_older_store_gives_no_frame(tmp_path):
     record(tmp_path / "a.avi", numbered(1), "avi", settings=B_FRAMES)
     index = np.array([(stamp, stamp == 1) for stamp in range(1, 13)], video.INDEX)
     with pytest.raises(BadFrame, match="B-frames"):
-        next(video.decode(tmp_path / "a.avi", index, [2]))
+        next(decode_video(tmp_path / "a.avi", index, [2]))
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_a_gap_explains_a_short_video(source, tmp_path):
 def test_only_a_damaged_video_is_called_so(tmp_path):
     def problem(name):
         with pytest.raises(BadFrame) as caught:
-            list(video.decode(tmp_path / name, video.examine(tmp_path / name).index, range(12)))
+            list(decode_video(tmp_path / name, video.examine(tmp_path / name).index, range(12)))
         return str(caught.value)
 
     record(tmp_path / "stream.mp4", numbered(0), "mpegts")

@@ -10,7 +10,7 @@ from episodes import EXAMPLES, assert_same, contents, encode, everything, frame,
 from writers import save_table, write_into_table, write_lerobot
 
 from rl_prep import Critic, EpisodeDataset, Goals, Loader, RlPrepError, Transitions, Windows, build, fetch, shard
-from rl_prep.disk import images, video
+from rl_prep.disk import decoder, images
 
 RECIPES = [Windows(context=3, keep="state"), Critic(), Transitions(n_step=2), Goals(), Goals(obs="state")]
 
@@ -91,9 +91,9 @@ def test_video_is_decoded_once_and_in_order(tmp_path, monkeypatch):
         ),
         [],
     )
-    reach = video._reach
+    reach = decoder._reach
     monkeypatch.setattr(
-        video, "_reach", lambda frames, pts: reach((stamps.append(frame.pts) or frame for frame in frames), pts)
+        decoder, "_reach", lambda frames, pts: reach((stamps.append(frame.pts) or frame for frame in frames), pts)
     )
     out = shard(store, tmp_path / "out", compact=True, workers=1)
     assert len(list(out.rglob("*.pt"))) > 1

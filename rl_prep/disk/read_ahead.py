@@ -1,0 +1,87 @@
+"""Asking the disk for exactly the bytes that some rows need, all at once, before they are read.
+
+A page fault fetches half a megabyte or more around its page, and waits for it. Naming the ranges first avoids both,
+but takes a system call a range, which would slow cached data. So a few rows are touched now and then, and ranges are
+named only from when that reaches the disk until the process stops reading from it. `mincore` cannot replace the
+touching, since it calls every page cached in a file that the user may not write.
+"""
+
+import ctypes
+import resource
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rl_prep.core.arrays import Array
+
+_PROBED_ROWS = 8
+_PROBE_EVERY, _QUIET_AFTER = 0.02, 1.0  # seconds
+
+
+@dataclass(frozen=True)
+class Mapped:
+    """Ranges of bytes inside mapped files, which stay mapped for as long as the `owners` live."""
+
+    addresses: Array
+    sizes: Array
+    owners: Sequence[object]
+
+
+def _reads() -> int:
+    """It grows whenever this process reads from a disk or waits for a page."""
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_inblock + usage.ru_majflt
+
+
+class _DiskWatch:
+    def __init__(self) -> None:
+        self._reads, self._busy_until = 0, 0.0
+
+    def is_busy(self) -> bool:
+        if self._busy_until and (reads := _reads()) != self._reads:
+            self._saw(reads)
+        elif time.monotonic() > self._busy_until:
+            self._busy_until = 0.0
+        return bool(self._busy_until)
+
+    def _saw(self, reads: int) -> None:
+        self._reads, self._busy_until = reads, time.monotonic() + _QUIET_AFTER
+
+    def probe(self, ranges: Mapped) -> bool:
+        before = _reads()
+        for address in ranges.addresses[ranges.sizes > 0].tolist():
+            ctypes.string_at(address, 1)
+            if (reads := _reads()) != before:
+                self._saw(reads)
+                return True
+        return False
+
+
+_watch = _DiskWatch()
+
+
+def disk_is_busy() -> bool:
+    """Whether rows were found missing from the page cache, and reading has gone on since."""
+    return _watch.is_busy()
+
+
+class ReadAhead:
+    """One for each stream."""
+
+    _next_probe = 0.0
+
+    def ask(self, rows: Array, find: Callable[[Array], Mapped]) -> None:
+        """`rows` may hold padding. `find` gives the ranges of real rows."""
+        if not (is_busy := disk_is_busy()) and time.monotonic() < self._next_probe:
+            return
+        if not len(rows := rows[rows >= 0]):
+            return
+        if is_busy or _watch.probe(find(rows[:: -(-len(rows) // _PROBED_ROWS)])):
+            from rl_prep.core.compiled import will_need
+
+            ranges = find(rows)
+            will_need(ranges.addresses, np.ascontiguousarray(ranges.sizes))
+        else:
+            self._next_probe = time.monotonic() + _PROBE_EVERY
