@@ -46,7 +46,7 @@ class Rule:
             except (ValueError, TypeError):
                 raise OptionError(f"{label} cannot be {value!r}. {self.help}") from None
         if self.kind is int:
-            return whole(label, value, self.low)
+            return whole(label, value, self.low, self.high)
         if self.kind is float:
             return number(label, value, self.low, self.high)
         if self.kind is list:
@@ -113,9 +113,10 @@ class RunOptions(Options):
             raise OptionError("--ray-address needs --engine ray.")
 
 
-def whole(label: str, value: Any, low: float = 0) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < low:
-        raise OptionError(f"{label} must be a whole number of at least {low}, not {value!r}.")
+def whole(label: str, value: Any, low: float = 0, high: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        limits = f"of at least {low}" if high == math.inf else f"between {low} and {high}"
+        raise OptionError(f"{label} must be a whole number {limits}, not {value!r}.")
     return int(value)
 
 

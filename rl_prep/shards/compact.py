@@ -8,8 +8,9 @@ import msgspec
 import numpy as np
 
 from rl_prep.building.dataset import Dataset
+from rl_prep.core.errors import NoRoom, OptionError
 from rl_prep.core.messages import listing, size_text
-from rl_prep.core.progress import note
+from rl_prep.core.progress import note, warn
 from rl_prep.core.streams import BFLOAT16, Stream
 from rl_prep.disk.camera import frame_runs
 from rl_prep.disk.column import write_rows
@@ -22,9 +23,11 @@ from rl_prep.jobs.job import Job, Task
 from rl_prep.loading.batcher import Batcher
 from rl_prep.recipes.base import Samples
 from rl_prep.shards.decoding import decode_cameras
+from rl_prep.shards.jpeg import bytes_a_frame, fits_jpeg
 from rl_prep.shards.request import Request
 
 _FILE_BYTES, _CHUNK_BYTES = 1 << 30, 16 << 20
+_SHRINK = "Use a smaller --resize, fetch fewer episodes, or choose another disk."
 
 
 def _columns(samples: Samples) -> list[Stream]:
@@ -78,11 +81,47 @@ def _write_columns(job: Job, engine: Engine, request: Request, columns: list[Str
     return specs
 
 
+def _jpeg_sizes(request: Request, samples: Samples) -> dict[str, int]:
+    """For each camera that JPEG can hold, the bytes that a frame is expected to take."""
+    cameras, quality = (request.dataset.set.cameras[name] for name in samples.cameras), request.options.jpeg_quality
+    return {camera.name: bytes_a_frame(camera, request.rows, quality) for camera in cameras if fits_jpeg(camera)}
+
+
+def _size_with_jpeg(request: Request, samples: Samples, jpeg_sizes: Mapping[str, int]) -> int:
+    saved = sum(_row_bytes(request.dataset.set.cameras[name]) - size for name, size in jpeg_sizes.items())
+    return compact_size(request.dataset, samples) - saved * len(request.rows)
+
+
+def _check_room_for_raw(job: Job, request: Request, samples: Samples) -> None:
+    size = compact_size(request.dataset, samples)
+    note(f"Size: {size_text(size)} of compact shards.")
+    try:
+        job.need_room(size, _SHRINK)
+    except NoRoom as refusal:
+        if (smaller := _size_with_jpeg(request, samples, _jpeg_sizes(request, samples))) >= size:
+            raise
+        raise NoRoom(
+            f"{refusal} With --codec jpeg, which is lossy, it would take about {size_text(smaller)}."
+        ) from None
+
+
+def _check_room_for_jpeg(job: Job, request: Request, samples: Samples, jpeg_sizes: Mapping[str, int]) -> None:
+    if not jpeg_sizes:
+        raise OptionError("--codec jpeg is for grey or RGB frames, and the recipe observes none. Leave it out.")
+    if raw := [name for name in samples.cameras if name not in jpeg_sizes]:
+        warn(f"JPEG holds only grey or RGB frames, so these stay raw: {listing(raw)}.")
+    size = _size_with_jpeg(request, samples, jpeg_sizes)
+    note(f"Size: about {size_text(size)} of compact shards.")
+    job.need_room(size, f"{_SHRINK} A lower --quality also shrinks it.")
+
+
 def write_compact(job: Job, engine: Engine, request: Request, batchers: Mapping[str, Batcher]) -> CompactManifest:
     dataset, train = request.dataset, batchers["train"].samples
-    columns, size = _columns(train), compact_size(dataset, train)
-    note(f"Size: {size_text(size)} of compact shards.")
-    job.need_room(size, "Use a smaller --resize, fetch fewer episodes, or choose another disk.")
+    columns, jpeg_sizes = _columns(train), {}
+    if request.options.codec == "jpeg":
+        _check_room_for_jpeg(job, request, train, jpeg_sizes := _jpeg_sizes(request, train))
+    else:
+        _check_room_for_raw(job, request, train)
     taken = {*train.cameras, *(column.name for column in columns)}
     if unused := [name for name in dataset.set.streams if name not in taken]:
         note(f"Left out, because the recipe does not use them: {listing(unused)}.")
@@ -91,7 +130,7 @@ def write_compact(job: Job, engine: Engine, request: Request, batchers: Mapping[
     episodes = dataset.set.episodes
     job.space.save(EPISODES_FILE, table_of(episodes, dataset.store.spec.alignment))
     wanted = frame_runs(episodes.starts, request.rows.ends - episodes.lengths, episodes.lengths)
-    cameras = decode_cameras(job, engine, request, dict.fromkeys(train.cameras, wanted), "")
+    cameras = decode_cameras(job, engine, request, dict.fromkeys(train.cameras, wanted), "", jpeg_sizes)
     for number, camera in enumerate(cameras):
         camera.rows = job.space.save(
             f"frames/{number}/rows.npy", frame_runs(*np.array([[0], [0], [len(request.rows)]]))
@@ -105,7 +144,10 @@ def write_compact(job: Job, engine: Engine, request: Request, batchers: Mapping[
     )
     return CompactManifest(
         format_version=max(
-            store.format_version, request.batches.format_version, dataset.recipe.format_version, 1 + dataset.is_narrowed
+            store.format_version,
+            request.batches.format_version,
+            dataset.recipe.format_version,
+            1 + (dataset.is_narrowed or bool(jpeg_sizes)),
         ),
         source=dataset.store.folder.manifest.source,
         options=request.options.saved(),

@@ -1,7 +1,8 @@
-"""Decoding a camera's frames, each once, into uint8 .pt files: compact shards, for good or for one job."""
+"""Decoding a camera's frames, each once, into uint8 .pt files or JPEG: compact shards, for good or for one job."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
+from itertools import chain, islice
 from math import prod
 
 import msgspec
@@ -9,20 +10,23 @@ import numpy as np
 import torch
 
 from rl_prep.core.arrays import Array
+from rl_prep.core.progress import note
 from rl_prep.core.tasks import tick
 from rl_prep.disk.camera import Camera
 from rl_prep.disk.npy import load_array
 from rl_prep.disk.pixels import fit
-from rl_prep.disk.specs import ArrayFile, CameraSpec
+from rl_prep.disk.specs import ArrayFile, CameraSpec, ImagesFile
 from rl_prep.disk.tensor_file import write_tensors
 from rl_prep.disk.workspace import SCRATCH, Workspace
 from rl_prep.jobs.engine import Engine
 from rl_prep.jobs.job import Job, Task
+from rl_prep.shards.jpeg import Encoded, describe, write_jpegs
 from rl_prep.shards.request import Request
 
 # Small sets are cut finer than --shard-size asks, so that all cores have work.
 _TASKS, _FEWEST_FRAMES = 16, 128
 _WRITE_BYTES = 1 << 20
+_JPEG_SHRINKS = 4  # at least, as a rule. Where it does not, a task writes several files
 _CACHED_BYTES = 4 << 30  # more than this would push everything else out of the page cache
 
 
@@ -53,33 +57,48 @@ def _cuts(camera: Camera, runs: Array, most: int) -> Iterator[tuple[int, int]]:
         start += length
 
 
-def _decode(request: Request, name: str, table: str, span: tuple[int, int], file: str, space: Workspace) -> ArrayFile:
-    camera = request.dataset.set.cameras[name]
-    shape = camera.shape
-    runs = load_array(space.root / table)
-    rows = _rows(runs, *span)
+def _decoded(camera: Camera, rows: Array) -> Iterator[Array]:
+    """The frames at their final size, a few at a time, in one buffer."""
     frames = camera.decode(rows)
-    buffer = np.empty((max(1, _WRITE_BYTES // prod(shape)), *shape), np.uint8)
+    buffer = np.empty((max(1, _WRITE_BYTES // prod(camera.shape)), *camera.shape), np.uint8)
+    for start in range(0, len(rows), len(buffer)):
+        part = buffer[: len(rows) - start]
+        for slot in part:
+            fit(next(frames), slot, camera.fit)
+        tick(len(part))
+        yield part
 
-    def contents() -> Iterator[Array]:
-        for start in range(0, len(rows), len(buffer)):
-            part = buffer[: len(rows) - start]
-            for slot in part:
-                fit(next(frames), slot, camera.fit)
-            tick(len(part))
-            yield part
 
+def _write_raw(
+    request: Request, name: str, table: str, span: tuple[int, int], stem: str, space: Workspace
+) -> ArrayFile:
+    camera, runs = request.dataset.set.cameras[name], load_array(space.root / table)
+    rows, shape, file = _rows(runs, *span), camera.shape, f"{stem}.pt"
     with space.create(file, cached=_total(runs) * prod(shape) <= _CACHED_BYTES) as writer:
-        offset = write_tensors(writer, torch.empty((len(rows), *shape), dtype=torch.uint8), contents())
+        offset = write_tensors(writer, torch.empty((len(rows), *shape), dtype=torch.uint8), _decoded(camera, rows))
     return ArrayFile(file=file, count=len(rows), offset=offset, shape=shape)
 
 
+def _write_jpeg(request: Request, name: str, table: str, span: tuple[int, int], stem: str, space: Workspace) -> Encoded:
+    parts = _decoded(request.dataset.set.cameras[name], _rows(load_array(space.root / table), *span))
+    options = request.options
+    return write_jpegs(space, stem, chain.from_iterable(parts), options.jpeg_quality, int(options.shard_size))
+
+
+def _jpeg_files(job: Job, request: Request, name: str, results: list[Encoded]) -> list[ImagesFile]:
+    files = [file for result in results for file in result.files]
+    size = sum(job.space.written[file.file].size for file in files)
+    raw_size = sum(file.count for file in files) * prod(request.dataset.set.cameras[name].shape)
+    note(describe(name, request.options.jpeg_quality, [result.loss for result in results], size, raw_size))
+    return files
+
+
 def decode_cameras(
-    job: Job, engine: Engine, request: Request, wanted: dict[str, Array], prefix: str
+    job: Job, engine: Engine, request: Request, wanted: dict[str, Array], prefix: str, as_jpeg: Collection[str] = ()
 ) -> list[CameraSpec]:
     """Decode the FRAME_RUNS that are `wanted` of each camera, into files below `prefix`. The runs stay scratch."""
     specs: list[CameraSpec] = []
-    tasks: list[tuple[CameraSpec, Task]] = []
+    tasks: dict[str, list[Task]] = {name: [] for name in wanted}
     for number, (name, runs) in enumerate(wanted.items()):
         camera = request.dataset.set.cameras[name]
         table = job.space.save(f"{SCRATCH}frames/{number}/rows.npy", runs)
@@ -87,10 +106,16 @@ def decode_cameras(
         specs.append(
             CameraSpec(name=name, channels=camera.channels, sizes=sizes, resized=camera.resized, rows=table, files=[])
         )
-        for part, span in enumerate(_cuts(camera, runs, max(1, int(request.options.shard_size) // prod(camera.shape)))):
-            call = partial(_decode, request, name, table, span, f"{prefix}frames/{number}/shard-{part:05d}.pt")
-            tasks.append((specs[-1], Task(f"decode-{number}-{part}", span[1] - span[0], call)))
-    files = job.run(engine, "Decoding", "frames", [task for _, task in tasks])
-    for (spec, _), file in zip(tasks, files, strict=True):
-        spec.files.append(msgspec.convert(file, ArrayFile))
+        write, shrinking = (_write_jpeg, _JPEG_SHRINKS) if name in as_jpeg else (_write_raw, 1)
+        most = max(1, int(request.options.shard_size) * shrinking // prod(camera.shape))
+        for part, span in enumerate(_cuts(camera, runs, most)):
+            call = partial(write, request, name, table, span, f"{prefix}frames/{number}/shard-{part:05d}")
+            tasks[name].append(Task(f"decode-{number}-{part}", span[1] - span[0], call))
+    results = iter(job.run(engine, "Decoding", "frames", [*chain(*tasks.values())]))
+    for spec in specs:
+        own = list(islice(results, len(tasks[spec.name])))
+        if spec.name in as_jpeg:
+            spec.files += _jpeg_files(job, request, spec.name, msgspec.convert(own, list[Encoded]))
+        else:
+            spec.files += msgspec.convert(own, list[ArrayFile])
     return specs

@@ -45,6 +45,10 @@ class ShardOptions(RunOptions):
     dtype: str | None = option(
         None, "The type of the pixels; uint8 is not normalized. Default: float32.", choices=DTYPES
     )
+    codec: str = option(
+        "raw", "How --compact keeps frames. jpeg is several times smaller, but lossy.", choices=("raw", "jpeg"), since=2
+    )
+    quality: int | None = option(None, "The quality of --codec jpeg. Default: 95.", int, low=1, high=100, since=2)
     shard_size: int | str = option(
         "256MB", "The size that a file stays below, such as 256MB or 1GiB.", parse=parse_bytes, metavar="SIZE"
     )
@@ -66,3 +70,11 @@ class ShardOptions(RunOptions):
             raise OptionError(
                 "--compact keeps every frame, so --max-samples cannot apply. Use fetch --max-episodes instead."
             )
+        if self.codec == "jpeg" and not self.compact:
+            raise OptionError("--codec jpeg needs --compact: ready-made shards hold finished tensors.")
+        if self.quality is not None and self.codec != "jpeg":
+            raise OptionError("--quality needs --codec jpeg. Raw shards lose nothing.")
+
+    @property
+    def jpeg_quality(self) -> int:
+        return self.quality or 95
