@@ -155,8 +155,17 @@ example-record: install ## Record Gymnasium episodes, fetch them and inspect the
 	.venv-peers/bin/pip install --quiet --requirement benchmarks/peers.txt
 	touch $@
 
-bench: install .venv-peers/.installed ## Measure rl-prep beside its peers and the hardware's limits
-	$(BIN)/python -m benchmarks.speed $(ARGS)
+.venv-robot/.installed: benchmarks/robot_peers.txt
+	$(LEROBOT_PYTHON) -m venv .venv-robot
+	.venv-robot/bin/pip install --quiet --requirement benchmarks/robot_peers.txt
+	touch $@
+
+# The robot job's peers take several gigabytes, Python 3.12 and FFmpeg. ROBOT=0 leaves that part out.
+ROBOT ?= 1
+WITH_ROBOT = $(call switch,robot,$(ROBOT))
+
+bench: install .venv-peers/.installed $(if $(WITH_ROBOT),.venv-robot/.installed) ## Measure speed beside peers and limits [ROBOT=0]
+	$(BIN)/python -m benchmarks.speed $(if $(WITH_ROBOT),,--without robot) $(ARGS)
 
 bench-scale: install .venv-peers/.installed ## Measure how time and memory grow with the data
 	$(BIN)/python -m benchmarks.scale $(ARGS)

@@ -8,14 +8,18 @@ import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 PEERS_PYTHON = ROOT / ".venv-peers/bin/python"
+ROBOT_PYTHON = ROOT / ".venv-robot/bin/python"
 CORES = len(os.sched_getaffinity(0))
 WINDOW, BATCH = 10, 12
 LATENT = (257, 384)
 SMALL_BATCH = 256  # single frames of 64x64
+ROBOT_STEPS, ROBOT_BATCH = 2000, 32
+CAMERAS = ("observation.images.front", "observation.images.mirror")
 
 
 def environment(work):
@@ -73,6 +77,11 @@ def warm(folder):
         for path in (path for path in folder.rglob("*") if path.is_file()):
             with open(path, "rb") as file:
                 os.sendfile(sink.fileno(), file.fileno(), 0, path.stat().st_size)
+
+
+def on_threads(work, items, threads=CORES):
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(work, items))
 
 
 def rate(amount, work):

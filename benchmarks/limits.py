@@ -2,7 +2,6 @@
 
 import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from itertools import cycle, islice
 from pathlib import Path
@@ -14,14 +13,33 @@ import simplejpeg
 import torch
 from av.video.reformatter import VideoReformatter
 
-from benchmarks.harness import BATCH, CORES, LATENT, SMALL_BATCH, WINDOW, evict, rate, remove, serve
+from benchmarks.harness import BATCH, CORES, LATENT, SMALL_BATCH, WINDOW, on_threads, rate, remove, serve
 
 SHAPE = (BATCH, WINDOW, 3, 240, 320)
 
 
-def on_threads(work, items, threads=CORES):
-    with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(work, items))
+def decode_jpegs(jpegs):
+    """Into one reused buffer a thread, and nothing else."""
+
+    def decode(share):
+        buffer = np.empty((*simplejpeg.decode_jpeg_header(jpegs[0])[:2], 3), np.uint8)
+        for jpeg in jpegs[share::CORES]:
+            simplejpeg.decode_jpeg(jpeg, buffer=buffer)
+
+    on_threads(decode, range(CORES))
+
+
+def decode_videos(paths, threads):
+    """To RGB, in order: files side by side, or one at a time with the codec's own threads."""
+
+    def decode(path):
+        with av.open(path) as file:
+            stream, converter = file.streams.video[0], VideoReformatter()
+            stream.thread_type, stream.thread_count = "AUTO", CORES // threads
+            for frame in file.decode(stream):
+                converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+
+    on_threads(decode, paths, threads)
 
 
 class Limits:
@@ -90,16 +108,9 @@ class Limits:
         return rate(CORES * count * shape[0], lambda: on_threads(fill, jobs))
 
     def decode_jpeg(self):
-        """Into one reused buffer a thread, and nothing else."""
         files = [pq.read_table(path)["frames"].to_pylist() for path in (self.work / "doom").iterdir()]
         jpegs = [jpeg for file in files for jpeg in file]
-
-        def decode(share):
-            buffer = np.empty((240, 320, 3), np.uint8)
-            for jpeg in jpegs[share::CORES]:
-                simplejpeg.decode_jpeg(jpeg, buffer=buffer)
-
-        return rate(len(jpegs), lambda: on_threads(decode, range(CORES)))
+        return rate(len(jpegs), lambda: decode_jpegs(jpegs))
 
     def pinned_copy(self):
         source, target = (
@@ -111,28 +122,6 @@ class Limits:
             400 * BATCH,
             lambda: ([target.copy_(source, non_blocking=True) for _ in range(400)], torch.cuda.synchronize()),
         )
-
-    def read_cold(self):
-        """MB a second, reading the compact shards from end to end."""
-        paths = sorted((self.work / "compact").rglob("*.pt"))
-        evict(self.work / "compact")
-        return rate(
-            sum(path.stat().st_size for path in paths) / 1e6,
-            lambda: on_threads(lambda path: len(path.read_bytes()), paths),
-        )
-
-    def decode_video(self, threads):
-        """To RGB, in order: files side by side, or one at a time with the codec's own threads."""
-
-        def decode(path):
-            with av.open(path) as file:
-                stream, converter = file.streams.video[0], VideoReformatter()
-                stream.thread_type, stream.thread_count = "AUTO", CORES // threads
-                for frame in file.decode(stream):
-                    converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
-
-        paths = sorted((self.work / "lerobot").glob("*.mp4"))
-        return rate(len(self.frames), lambda: on_threads(decode, paths, threads))
 
     def save(self, crc, threads):
         """Float windows a second, in files of two batches. Nothing is synced to the disk."""

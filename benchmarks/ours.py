@@ -9,7 +9,7 @@ import torch
 
 import rl_prep
 from benchmarks import inputs
-from benchmarks.harness import BATCH, SMALL_BATCH, batch_rate, evict, rate, remove, serve, warm
+from benchmarks.harness import BATCH, SMALL_BATCH, batch_rate, rate, remove, serve, warm
 from rl_prep.batches import kernel as frames
 from rl_prep.core import compiled
 
@@ -32,10 +32,6 @@ class Ours:
         self.work = work
         self.frames = len(rl_prep.EpisodeDataset(rl_prep.fetch(work / "doom", work / "store")))
         rl_prep.shard(work / "store", work / "compact", compact=True)
-
-    def prepare_video(self):
-        inputs.write_lerobot(self.work / "store", self.work / "lerobot")
-        rl_prep.fetch(self.work / "lerobot", self.work / "video")
 
     def prepare_states(self):
         if not (self.work / "states").exists():
@@ -103,13 +99,11 @@ class Ours:
     def has_gpu(self):
         return torch.cuda.is_available()
 
-    def load(self, folder, dtype, count, cold=False):
+    def load(self, folder, dtype, count):
         """A new loader each time, so the page faults of mapping its files are paid each time."""
         gc.collect()
-        (evict if cold else warm)(self.work / folder)
-        return batch_rate(
-            rl_prep.Loader(self.work / folder, BATCH, dtype=dtype, infinite=True), count, lead=0 if cold else 8
-        )
+        warm(self.work / folder)
+        return batch_rate(rl_prep.Loader(self.work / folder, BATCH, dtype=dtype, infinite=True), count)
 
     def load_to_gpu(self, dtype):
         batches = iter(rl_prep.Loader(self.work / "compact", BATCH, dtype=dtype, device="cuda", infinite=True))

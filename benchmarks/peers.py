@@ -1,6 +1,5 @@
 """What people would use instead. Runs in the peers' environment. Only the plain pipeline is made to pad."""
 
-import gc
 import io
 import sys
 from functools import partial
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from benchmarks.harness import BATCH, CORES, WINDOW, batch_rate, evict, rate, remove, serve, warm
+from benchmarks.harness import BATCH, CORES, WINDOW, batch_rate, rate, remove, serve, warm
 
 
 def decode(jpeg, side=None):
@@ -87,31 +86,27 @@ class Peers:
         loader = torch.utils.data.DataLoader(PlainWindows(self.table, floats), BATCH, shuffle=True, num_workers=workers)
         return batch_rate(loader, 24, lead=2)
 
-    def torchrl(self, prefetch, cold=False):
+    def torchrl(self, prefetch):
         from tensordict import TensorDict
         from torchrl.data import ReplayBuffer, SliceSampler, TensorStorage
 
-        self._set_cache("torchrl", cold)
+        warm(self.work / "torchrl")
         sampler = SliceSampler(
             slice_len=WINDOW, traj_key="episode", truncated_key=None, cache_values=True, strict_length=True
         )
         storage = TensorStorage(TensorDict.load_memmap(self.work / "torchrl"))
         buffer = ReplayBuffer(storage=storage, sampler=sampler, batch_size=BATCH * WINDOW, prefetch=prefetch or None)
-        return batch_rate(iter(buffer.sample, None), 100, lead=0 if cold else 8)
+        return batch_rate(iter(buffer.sample, None), 100)
 
-    def litdata(self, workers, cold=False):
+    def litdata(self, workers):
         import litdata
 
-        self._set_cache("litdata", cold)
+        warm(self.work / "litdata")
         data = litdata.StreamingDataset(
             str(self.work / "litdata"), shuffle=True, item_loader=litdata.TokensLoader(WINDOW * 3 * 240 * 320)
         )
         loader = litdata.StreamingDataLoader(data, batch_size=BATCH, num_workers=workers, collate_fn=stack_windows)
-        return batch_rate(loader, 100, lead=0 if cold else 8)
-
-    def _set_cache(self, name, cold):
-        gc.collect()
-        (evict if cold else warm)(self.work / name)
+        return batch_rate(loader, 100)
 
     def map(self, side, batch_size, as_bytes):
         out = self.work / "mapped"

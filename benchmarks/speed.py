@@ -20,6 +20,7 @@ from benchmarks.harness import (
     remove,
     size,
 )
+from benchmarks.large import cold, robot
 
 FRAME_BYTES = 3 * 240 * 320
 
@@ -54,25 +55,6 @@ def loading(work, ours, limits, peers, measure):
     yield "Loader, float32, compact", rates["compact float32"], "plain pipeline", rates["plain float32"], 9
     yield "Loader, uint8, JPEG store", rates["JPEG store"], "plain pipeline", rates["plain float32"], 6
     yield "Loader, uint8, JPEG store", rates["JPEG store"], "plain pipeline, left as uint8", rates["plain uint8"], None
-    cold = measure(
-        {
-            "compact": [(ours, "load", "compact", "uint8", 100, True)],
-            "JPEG store": [(ours, "load", "store", "uint8", 100, True)],
-            "LitData": [(peers, "litdata", workers, True) for workers in (0, CORES)],
-            "TorchRL": [(peers, "torchrl", CORES, True)],
-            "disk, MB": [(limits, "read_cold")],
-        }
-    )
-    yield "Cold cache, compact", cold["compact"], "LitData, cold", cold["LitData"], None
-    yield "Cold cache, compact", cold["compact"], "TorchRL, cold", cold["TorchRL"], None
-    yield (
-        "Cold cache, compact, MB of frames",
-        cold["compact"] * WINDOW * FRAME_BYTES / 1e6,
-        "reading its files in order",
-        cold["disk, MB"],
-        None,
-    )
-    yield "Cold cache, JPEG store", cold["JPEG store"], "itself, warm", rates["JPEG store"], None
     remove(work / "litdata")
 
 
@@ -129,7 +111,7 @@ def deriving(work, ours, limits, peers, measure):
 
 def sharding(work, ours, limits, peers, measure):
     disk = [(limits, "write_synced", 5400, FRAME_BYTES)]
-    for side, label, target in ((None, "full size", 3.5), (64, "64x64", 2.3)):
+    for side, label, target in ((None, "full size", None), (64, "64x64", 0.8)):
         rates = measure(
             {
                 "shard": [(ours, "compact", "store", side)],
@@ -140,19 +122,11 @@ def sharding(work, ours, limits, peers, measure):
             }
         )
         own = f"shard --compact, {label}", rates["shard"]
-        yield *own, "datasets.map, to bare bytes", rates["map to bytes"], target
+        yield *own, "datasets.map, to bare bytes", rates["map to bytes"], None
         yield *own, "datasets.map, to arrays", rates["map to arrays"], None
-        yield *own, "bare JPEG decoding", rates["bare decoding"], None
+        yield *own, "bare JPEG decoding", rates["bare decoding"], target
         if not side:
             yield *own, "bare writing and syncing", rates["disk"], None
-    ours("prepare_video")
-    rates = measure(
-        {
-            "shard": [(ours, "compact", "video", None)],
-            "bare": [(limits, "decode_video", threads) for threads in (1, CORES)],
-        }
-    )
-    yield "shard --compact, AV1", rates["shard"], "bare in-order decoding", rates["bare"], 0.7
     rates = measure(
         {
             "shard": [(ours, "ready_made", "episode")],
@@ -160,7 +134,7 @@ def sharding(work, ours, limits, peers, measure):
             "disk": [(limits, "write_synced", 480, 4 * WINDOW * FRAME_BYTES)],
         }
     )
-    yield "shard, ready-made", rates["shard"], "bare torch.save", rates["crc True"], 0.7
+    yield "shard, ready-made", rates["shard"], "bare torch.save", rates["crc True"], None
     yield "shard, ready-made", rates["shard"], "bare torch.save without its CRC", rates["crc False"], None
     yield "shard, ready-made", rates["shard"], "bare writing and syncing", rates["disk"], None
 
@@ -186,9 +160,10 @@ def gpu(work, ours, limits, peers, measure):
 
 
 def main():
-    parts = {part.__name__: part for part in (loading, kernel, policies, deriving, sharding, goals, gpu)}
+    parts = {part.__name__: part for part in (loading, kernel, policies, deriving, sharding, goals, cold, robot, gpu)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append")
+    parser.add_argument("--without", choices=parts, action="append", default=[])
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     (ROOT / "out").mkdir(exist_ok=True)
@@ -201,7 +176,7 @@ def main():
         )
         sides[0]("has_gpu")  # returns once the store and the compact shards are there
         rows = []
-        for name in arguments.only or parts:
+        for name in (name for name in arguments.only or parts if name not in arguments.without):
             print(f"{name}: median rate (lowest to highest)", flush=True)
             rows += parts[name](work, *sides, lambda contenders: in_turns(contenders, arguments.repeats))
         for side in sides:

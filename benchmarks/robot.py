@@ -1,0 +1,55 @@
+"""rl-prep's side of the robot job: two steps of two 480x640 cameras, in shuffled batches of 32, as uint8."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import rl_prep
+from benchmarks.harness import CAMERAS, ROBOT_BATCH, ROBOT_STEPS, batch_rate, rate, remove, serve, warm
+from benchmarks.limits import decode_jpegs, decode_videos
+
+CHUNKS = rl_prep.Chunks(horizon=1, history=2)
+
+
+class Robot:
+    def __init__(self, work):
+        self.work = work
+
+    def fetch(self):
+        remove(self.work / "robot-store")
+        return rate(ROBOT_STEPS, lambda: rl_prep.fetch(self.work / "robot", self.work / "robot-store"))
+
+    def shard(self, codec, side):
+        """Steps a second, building the dataset too."""
+        remove(dataset := self.work / "robot-chunks"), remove(out := self.work / f"robot-{codec}")
+
+        def work():
+            rl_prep.build(self.work / "robot-store", dataset, CHUNKS)
+            rl_prep.shard(dataset, out, compact=True, resize=side, codec=codec)
+
+        return rate(ROBOT_STEPS, work)
+
+    def load(self, folder, side, count):
+        warm(self.work / folder)
+        data = rl_prep.EpisodeDataset(self.work / folder, CHUNKS, resize=side, dtype="uint8")
+        return batch_rate(rl_prep.Loader(data, ROBOT_BATCH, infinite=True), count, ROBOT_BATCH, lead=2)
+
+    def decode_video(self, threads):
+        paths = sorted((self.work / "robot").rglob("*.mp4"))
+        return rate(ROBOT_STEPS, lambda: decode_videos(paths, threads))
+
+    def decode_jpeg(self):
+        """The JPEG shards' own frames, counted in samples."""
+        jpegs = []
+        for camera in json.loads((self.work / "robot-jpeg/manifest.json").read_text())["store"]["cameras"]:
+            for file in camera["files"]:
+                data = (self.work / "robot-jpeg" / file["file"]).read_bytes()
+                bounds = np.frombuffer(data[-8 * (file["count"] + 1) :], "<i8")
+                jpegs += map(data.__getitem__, map(slice, bounds[:-1], bounds[1:]))
+        return rate(len(jpegs) / (CHUNKS.history * len(CAMERAS)), lambda: decode_jpegs(jpegs))
+
+
+if __name__ == "__main__":
+    serve(Robot(Path(sys.argv[1])))
