@@ -1,6 +1,6 @@
 """Format version 2 opens, whole, in every release.
 
-The folders in format_v2/ were written by the release that brought version 2, and expected.pt holds what it read from
+The folders in format_v2/ were written by the release that brought version 2, and expected*.pt hold what it read from
 them, and a loader state. Never write them again.
 """
 
@@ -14,6 +14,8 @@ from rl_prep import Loader, Scaling
 
 FOLDER = ROOT / "tests/format_v2"
 EXPECTED = torch.load(FOLDER / "expected.pt", weights_only=True)
+LOSSY = torch.load(FOLDER / "expected-lossy.pt", weights_only=True)
+FOLDERS = EXPECTED["folders"] | LOSSY
 
 
 def assert_holds(batch, expected, levels=0):
@@ -25,13 +27,13 @@ def assert_holds(batch, expected, levels=0):
             torch.testing.assert_close(batch[name], value, rtol=0, atol=levels * (value.dtype == torch.uint8) + 1e-6)
 
 
-@pytest.mark.parametrize("name", EXPECTED["folders"])
+@pytest.mark.parametrize("name", FOLDERS)
 def test_folders_give_the_same_batches(name):
     run("verify", FOLDER / name)
     run("inspect", FOLDER / name)
-    options, batches = EXPECTED["folders"][name]
+    options, batches = FOLDERS[name]
     for batch, expected in zip(Loader(FOLDER / name, seed=5, **options), batches, strict=True):
-        assert_holds(batch, expected, levels=2 * (name == "turned-video"))
+        assert_holds(batch, expected, levels=2 * (name in ("turned-video", *LOSSY)))
 
 
 def test_a_state_with_shares_resumes():
