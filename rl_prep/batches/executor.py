@@ -4,7 +4,7 @@ It has two stages. `prepare` does all that needs Python, and is worth doing for 
 one call of the kernel for each key that holds frames or derived values.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from math import prod
@@ -77,6 +77,14 @@ class Executor:
             lambda part: self._gather(part, normalizer) if isinstance(part, Gather) else part,
             self._aliases,
         )
+
+    def fill_beside(self, prepared: Prepared, reads: Sequence[Read]) -> tuple[dict[str, Array], list[Array]]:
+        """The batch with uint8 frames, and the values of other reads, whose frames are decoded with its own."""
+        others = {
+            f"\0{place}": _prepare(read) if read.stream.is_camera else read.values for place, read in enumerate(reads)
+        }
+        arrays = self.fill(prepared | others)
+        return {key: arrays[key] for key in prepared}, [arrays[key] for key in others]
 
     def pieces(self, prepared: Prepared, normalizer: Normalizer) -> Iterator[Array]:
         """The bytes of a batch's distinct arrays, in order. Frames come a few samples at a time, to save memory."""

@@ -1,6 +1,6 @@
 """A plan says what goes under each key of a batch. Recipes make plans, and the executor fills them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
 from typing import TypeVar
@@ -93,9 +93,17 @@ Keys = dict[str, Array | Read]  # what a recipe computes itself, such as masks a
 
 
 @dataclass(frozen=True)
+class Finish:
+    """A last step in Python. It gets the filled batch, with uint8 frames, and the values of its own `reads`."""
+
+    call: Callable[[dict[str, Array], list[Array]], dict[str, Array]]
+    reads: Sequence[Read]
+
+
+@dataclass(frozen=True)
 class Plan:
     keys: Keys
-    finish: Callable[[dict[str, Array]], dict[str, Array]] | None = None  # gets the filled batch, with uint8 frames
+    finish: Finish | None = None
 
     def __or__(self, keys: Keys) -> "Plan":
         return replace(self, keys=self.keys | keys)

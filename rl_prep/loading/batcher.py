@@ -1,6 +1,6 @@
 """From sample numbers to tensors: the recipe plans, the executor fills, and torch wraps the arrays."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,11 +9,10 @@ import torch
 from rl_prep.batches.cropping import Cropping
 from rl_prep.batches.executor import Executor, Gather, Prepared
 from rl_prep.batches.memory import check_fits, refusing_too_large
-from rl_prep.batches.normalize import AS_BYTES
 from rl_prep.building.dataset import Dataset
 from rl_prep.core.arrays import Array
 from rl_prep.core.draws import Draws
-from rl_prep.core.plans import Plan, Read, convert
+from rl_prep.core.plans import Finish, Plan, Read, convert
 from rl_prep.core.streams import Stream
 from rl_prep.disk.manifest import digest
 from rl_prep.loading.normalize import TorchNormalizer
@@ -29,7 +28,7 @@ class Pending:
     prepared: Prepared
     frame_keys: list[str]
     bfloat16: dict[str, Stream]  # the other keys whose arrays only carry the bits
-    finish: Callable[[dict[str, Array]], dict[str, Array]] | None
+    finish: Finish | None
 
 
 def remembered_cropping(dataset: Dataset) -> Cropping:
@@ -87,9 +86,9 @@ class Batcher:
     def arrays(self, pending: Pending) -> dict[str, Array]:
         """The batch, with uint8 frames, and float32 for bfloat16."""
         self.check_fits(pending.prepared, pixel_bytes=1)
-        arrays = self.executor.fill(pending.prepared, AS_BYTES)
+        arrays, others = self.executor.fill_beside(pending.prepared, pending.finish.reads if pending.finish else ())
         arrays |= {key: stream.from_carrier(arrays[key]) for key, stream in pending.bfloat16.items()}
-        return pending.finish(arrays) if pending.finish else arrays
+        return pending.finish.call(arrays, others) if pending.finish else arrays
 
     @refusing_too_large
     def batches(self, pending: Pending, size: int, late: bool = False) -> list[Batch]:

@@ -10,7 +10,7 @@ from rl_prep.core import names
 from rl_prep.core.arrays import Array
 from rl_prep.core.draws import Draws
 from rl_prep.core.errors import OptionError
-from rl_prep.core.plans import Keys, Plan, Read
+from rl_prep.core.plans import Finish, Keys, Plan, Read
 from rl_prep.recipes.added_keys import check_free
 from rl_prep.recipes.base import Split, observation, observations, stream_key
 from rl_prep.recipes.goal_kinds import KINDS, GoalDraw
@@ -75,7 +75,8 @@ class GoalSamples(StepSamples):
         judged_rows = rows + (self._recipe.convention == "her")
         achieved = {name: observation(self.set.streams[name], judged_rows) for name in self._key}
         if self._recipe.reward_fn:
-            return Plan(keys, partial(self._ask_user, self._recipe.reward_fn, achieved, goals))
+            judged = [side[name] for side in (achieved, goals) for name in self._key]
+            return Plan(keys, Finish(partial(self._ask_user, self._recipe.reward_fn), judged))
         if self._by_distance and not self.stacked:  # then the next observation is what was achieved: one read for both
             keys |= {
                 stream_key("next_observations", name, self.obs): self.scaled(achieved[name])
@@ -122,10 +123,9 @@ class GoalSamples(StepSamples):
             return {"rewards": rewards}
         return {"rewards": rewards, "discounts": np.float32(self._recipe.gamma) * ~stops}
 
-    def _ask_user(
-        self, reward_fn: RewardFn, achieved: dict[str, Read], goals: dict[str, Read], batch: dict[str, Array]
-    ) -> dict[str, Array]:
-        sides = [{name: side[name].values for name in self._key} for side in (achieved, goals)]
+    def _ask_user(self, reward_fn: RewardFn, batch: dict[str, Array], judged: list[Array]) -> dict[str, Array]:
+        """`judged` has what was achieved in each stream of the goal key, and then the goals."""
+        sides = [dict(zip(self._key, judged[first:], strict=False)) for first in (0, len(self._key))]
         reached, wanted = (side if len(side) > 1 else side[self._key[0]] for side in sides)
         result, size = reward_fn(reached, wanted, dict(batch)), len(batch["index"])
         if not isinstance(result, tuple | list) or [np.shape(part) for part in result] != [(size,), (size,)]:

@@ -69,6 +69,7 @@ def test_the_pool_keeps_within_its_bounds(videos, monkeypatch, bound, value):
         Chunks(history=2),
         Goals("future=0.5,random=0.5", "ogbench", subgoal_steps=2, actor_mix="future=1"),
         Goals(),
+        Goals(reward_fn=lambda achieved, goal, batch: (batch["step"], (achieved == goal).all((1, 2, 3)))),
     ],
     ids=lambda recipe: recipe.name,
 )

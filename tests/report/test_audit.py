@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 from episodes import make_episodes, run
-from writers import write_into_table, write_npz
+from writers import write_into_table, write_lerobot, write_npz
 
 from rl_prep import Transitions, build, fetch, inspect, merge
 
@@ -62,6 +62,26 @@ def test_a_copy_is_found_in_a_source_of_another_alignment(tmp_path):
     summary = inspect(merge([first, second], tmp_path / "both"))
     places = {line["id"]: (line["source"], line["source_episode"]) for line in summary["episode_table"]}
     assert [places[id] for id in found(summary)["duplicate"]["episodes"]] == [("first", 1), ("second", 1)]
+
+
+def test_a_copy_is_found_behind_another_codec(tmp_path):
+    episodes = make_episodes((6, 7, 8))
+    parts = {"video": (episodes[:2], "h264"), "images": (episodes[1:], None)}
+    stores = [
+        fetch(write_lerobot(tmp_path / f"{name}-source", own, codec=codec), tmp_path / name)
+        for name, (own, codec) in parts.items()
+    ]
+    assert found(inspect(merge(stores, tmp_path / "both")))["duplicate"]["episodes"] == [1, 3]
+
+
+def test_an_episode_whose_camera_moves_is_not_still(tmp_path):
+    (source := tmp_path / "source").mkdir()
+    random = np.random.default_rng(0)
+    for id, (state_moves, camera_moves) in enumerate([(1, 1), (0, 1), (0, 0)]):
+        frames = random.integers(0, 256, (9, 16, 16, 3), np.uint8)[np.arange(9) * camera_moves]
+        states = state_moves * random.normal(size=(9, 2))
+        np.savez(source / f"episode_{id}.npz", image=frames, state=states, action=random.normal(size=(8, 2)))
+    assert found(inspect(fetch(source, tmp_path / "store")))["still"]["episodes"] == [2]
 
 
 def test_forty_columns_fit_eighty_characters(crafter, monkeypatch):
