@@ -102,13 +102,15 @@ def _shard(
 
 
 def _derive(
-    store: Annotated[Path, typer.Argument(help="The store to add a stream to.")], out: Out, **options: Any
+    store: Annotated[Path, typer.Argument(parser=path, help="The store to add a stream to.")], out: Out, **options: Any
 ) -> None:
     """Label or encode every row once, into a store that points to this one."""
     _done(rl_prep.derive(store, out, **options))
 
 
-def _merge(stores: Annotated[list[Path], typer.Argument(help="Two or more stores.")], out: Out, **options: Any) -> None:
+def _merge(
+    stores: Annotated[list[Path], typer.Argument(parser=path, help="Two or more stores.")], out: Out, **options: Any
+) -> None:
     """Join the episodes of several stores, into a store that points to them."""
     _done(rl_prep.merge(stores, out, **options))
 

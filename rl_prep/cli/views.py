@@ -1,29 +1,12 @@
 """How summaries look on the terminal."""
 
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from rich import box
-from rich.console import Console
-from rich.table import Table as RichTable
-from rich.text import Text
-
-from rl_prep.cli.terminal import out, say, say_wrapped
-from rl_prep.core.messages import count, listing, printable, shell_path, size_text
+from rl_prep.cli.terminal import out, say, say_table, say_wrapped
+from rl_prep.core.messages import count, listing, shell_path, size_text
 from rl_prep.disk.manifest import CompactManifest, KeySpec, Manifest, ReadyMadeManifest, SamplesSpec, StoreManifest
 from rl_prep.recipes.cards import Table
 from rl_prep.recipes.registry import RECIPES
-
-
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], words: int = 1) -> None:
-    """The first `words` columns are text, and the rest numbers."""
-    table = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for place, heading in enumerate(headings):
-        table.add_column(Text(printable(heading)), justify="left" if place < words else "right", overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    console = out if out.is_terminal else Console(width=200)  # a log has no right edge
-    console.print(table)
 
 
 def show_splits(spec: SamplesSpec) -> None:
@@ -31,7 +14,7 @@ def show_splits(spec: SamplesSpec) -> None:
     for split, counts in spec.splits.items():
         say(f"{count(counts.samples, 'sample')} from {count(counts.episodes, 'episode')}", f"{split}: ", "bold")
         for item in recipe.summary(counts):
-            _table(item.headings, item.rows) if isinstance(item, Table) else tell(item, "  ")
+            say_table(item.headings, item.rows) if isinstance(item, Table) else tell(item, "  ")
     for name, scaled in spec.scaled.items():
         sampled = f", with quantiles from a sample of {scaled.sampled_rows:,}" if scaled.sampled_rows else ""
         centred = f"; only centred: dimension {listing(scaled.only_centred)}" if scaled.only_centred else ""
@@ -41,8 +24,8 @@ def show_splits(spec: SamplesSpec) -> None:
 
 
 def show_keys(keys: dict[str, KeySpec]) -> None:
-    rows = ((name, key.dtype, f"[{', '.join(map(str, ['B', *key.shape]))}]") for name, key in keys.items())
-    _table(("key", "dtype", "shape"), rows, 3)
+    rows = [(name, key.dtype, f"[{', '.join(map(str, ['B', *key.shape]))}]") for name, key in keys.items()]
+    say_table(("key", "dtype", "shape"), rows, 3)
 
 
 def show_written(path: Path, manifest: Manifest, files: int, size: int) -> None:

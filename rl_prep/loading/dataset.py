@@ -18,7 +18,7 @@ from rl_prep.core.options import StrPath, parse_resize, whole
 from rl_prep.core.plans import convert
 from rl_prep.loading.batcher import Batch, Batcher, remembered_cropping
 from rl_prep.loading.collate import as_samples
-from rl_prep.loading.epoch import Drawn, SharedEpoch
+from rl_prep.loading.epoch import NumberInEpoch, SharedEpoch
 from rl_prep.loading.normalize import TorchNormalizer
 from rl_prep.recipes.base import Recipe
 from rl_prep.sets.choice import Choice
@@ -146,7 +146,7 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
 
     def _batch(self, numbers: Array, first: object = None) -> Batch:
         """The draws are those of `set_epoch`, or of the sampler that gave `first`, whichever is further on."""
-        epoch = max(self._epochs.get() if self._epochs else 0, first.epoch if isinstance(first, Drawn) else 0)
+        epoch = max(self._epochs.get() if self._epochs else 0, first.epoch if isinstance(first, NumberInEpoch) else 0)
         size, batcher = len(self._batcher.samples), self._batcher
         if numbers.ndim > 1 or numbers.dtype.kind not in "iu":
             raise TypeError("Index the dataset with an integer, a slice or a flat list of integers.")

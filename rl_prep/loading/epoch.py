@@ -11,14 +11,14 @@ from rl_prep.core.progress import warn
 _EPOCH, _WAS_SET, _SERVED, _HAS_WARNED = range(4)
 
 
-class Drawn(int):
+class NumberInEpoch(int):
     """A sample's number from one of our samplers. It carries its epoch, however far ahead a DataLoader draws."""
 
     epoch: int
 
 
-def drawn(number: int, epoch: int) -> Drawn:
-    tagged = Drawn(number)
+def in_epoch(number: int, epoch: int) -> NumberInEpoch:
+    tagged = NumberInEpoch(number)
     tagged.epoch = epoch
     return tagged
 

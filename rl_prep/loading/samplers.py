@@ -10,7 +10,7 @@ import torch
 from rl_prep.core.draws import Draws
 from rl_prep.core.errors import OptionError
 from rl_prep.core.options import whole
-from rl_prep.loading.epoch import drawn
+from rl_prep.loading.epoch import in_epoch
 from rl_prep.loading.order import Order, Weights
 from rl_prep.loading.ranks import Ranks
 from rl_prep.loading.state import check_state, make_state
@@ -52,7 +52,7 @@ class _Stream(torch.utils.data.DistributedSampler[int]):
             weights, expected = self._order.weights, self._position
             for sample in self._order.samples(Draws(self._seed, epoch, positions)).tolist():
                 expected = self._position = expected + world_size
-                yield drawn(sample, epoch)
+                yield in_epoch(sample, epoch)
                 if self._order.weights is not weights or self._position != expected or (stop and expected >= stop):
                     break
 

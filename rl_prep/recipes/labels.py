@@ -63,7 +63,7 @@ class Timeline:
         if len(broken := np.flatnonzero(real & np.isnan(values))):
             raise DataError(
                 f"{target!r} is NaN at {episodes.place(int(self.rows[broken[0]]))}. "
-                "Choose another --target, or fetch without that episode."
+                "Choose another --target, or leave that episode out with --exclude."
             )
         return values, real
 
@@ -96,7 +96,7 @@ class Timeline:
         if len(broken := np.flatnonzero(real & np.isinf(values))):
             raise DataError(
                 f"{target!r} is infinite at {self._set.episodes.place(int(self.rows[broken[0]]))}, so it has no sum. "
-                "Choose another --target, or fetch without that episode."
+                "Choose another --target, or leave that episode out with --exclude."
             )
         shifts = self._set.episodes.action_shifts[self._episodes]
         arriving = self._ahead(np.where(real, values, 0), shifts if self._goes_with_action(target) else 1)

@@ -38,17 +38,13 @@ def table_batches(
     path: Path,
     name: str,
     columns: Collection[str] | None = None,
-    decimal: TextOptions | str | None = None,
+    text: TextOptions | None = None,
     most: int = 65536,
     remarks: Remarks | None = None,
 ) -> Generator[tuple[int, Columns], None, None]:
-    """Row counts and columns, with structs taken apart. `columns`, in any spelling, limits and names them.
-
-    `decimal` is all the options for text files, or only their decimal mark.
-    """
+    """Row counts and columns, with structs taken apart. `columns`, in any spelling, limits and names them."""
     from rl_prep.sources.files.arrow_values import leaves
 
-    text = decimal if isinstance(decimal, TextOptions) else TextOptions(decimal)
     spellings = {names.plain(column): column for column in columns or ()}
 
     def own(found: str) -> str | None:
@@ -58,7 +54,9 @@ def table_batches(
         return own(field) is not None or any(column.lower().startswith(f"{field.lower()}.") for column in columns or ())
 
     with reading(name):
-        for batch in filter(len, _record_batches(path, name, wanted, text, most, remarks or Remarks())):
+        for batch in filter(
+            len, _record_batches(path, name, wanted, text or TextOptions(), most, remarks or Remarks())
+        ):
             fields = batch.schema.names
             if len(set(fields)) < len(fields):
                 raise DataError(f"{name} has two columns of one name. Rename one.")

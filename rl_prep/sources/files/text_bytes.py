@@ -18,7 +18,6 @@ _NOT_WESTERN = re.compile(
     rb"[\xc0-\xff]{3}|[\x80-\xff]{4}|[\xc2\xc3][\x80-\xbf]|\xe2\x80"
     rb"|[a-z\xe0-\xff][\xa1-\xac\xaf\xb3\xb8\xb9\xbc-\xbf][a-z\xe0-\xff]"
 )
-_PACKED = (".gz", ".bz2", ".zst", ".lz4")
 _ROW_BYTES = 64  # about what a row takes during a fetch, however short its line is
 
 
@@ -65,7 +64,7 @@ class TextFile:
 
     def __init__(self, path: Path, name: str, encoding: str | None) -> None:
         self._path, self.name, self._stored = path, name, path.stat().st_size
-        self.is_one_piece = self._stored < 3 * BATCH_BYTES and path.suffix not in _PACKED
+        self.is_one_piece = self._stored < 3 * BATCH_BYTES and path.suffix not in _PACKINGS
         self._content = path.read_bytes() if self.is_one_piece else None
         evidence = self._scan() if self._content is None else self._content
         self.encoding = encoding or _encoding(evidence, name)

@@ -18,6 +18,7 @@ from rl_prep.sources.account import leave_out
 from rl_prep.sources.files.arrays import Arrays, LazyArray, Unread
 from rl_prep.sources.files.errors import reading
 from rl_prep.sources.files.frames import is_camera
+from rl_prep.sources.files.views import row_bytes
 from rl_prep.sources.options import FetchOptions
 from rl_prep.sources.readers.layout import Layout
 from rl_prep.sources.readers.source import SAMPLE_ROWS, Block, Reader, Unit
@@ -34,8 +35,7 @@ def block_rows(arrays: list[LazyArray], rows: int) -> int:
     """How many rows of these arrays to read at a time."""
     if rows <= _ROWS_AT_ONCE and not any(getattr(array, "nbytes", 0) > _BLOCK_BYTES for array in arrays):
         return _ROWS_AT_ONCE
-    sizes = (array.nbytes // max(len(array), 1) if hasattr(array, "nbytes") else array[:1].nbytes for array in arrays)
-    return max(_BLOCK_BYTES // max(sum(sizes), 64), 1)
+    return max(_BLOCK_BYTES // max(sum(map(row_bytes, arrays)), 64), 1)
 
 
 @dataclass(frozen=True)

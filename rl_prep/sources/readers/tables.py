@@ -14,9 +14,6 @@ from rl_prep.sources.files.tables import Columns, as_arrays, table_batches
 from rl_prep.sources.files.text_options import TextOptions
 from rl_prep.sources.places.base import Files
 from rl_prep.sources.readers.source import Block, Reader, Unit
-from rl_prep.sources.readers.table_samples import TableSample, head, sample_tables
-
-__all__ = ["StepTable", "TableSample", "head", "pictures", "sample_tables", "table_units"]
 
 FRAME_ROWS = 64
 _ABSOLUTE = re.compile(r"([A-Za-z]:|~)?[/\\]")

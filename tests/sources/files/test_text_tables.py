@@ -21,7 +21,7 @@ def read(tmp_path):
     def read(content, name="a.csv", **options):
         (path := tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         found = {}
-        for _, columns in table_batches(path, name, decimal=TextOptions(**options)):
+        for _, columns in table_batches(path, name, text=TextOptions(**options)):
             for column, values in columns.items():
                 found.setdefault(column, []).extend(values.to_pylist())
         return found
