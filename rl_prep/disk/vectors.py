@@ -10,7 +10,8 @@ from numba.extending import intrinsic
 BLOCK, LANES = 16, 32
 
 _BYTE, _WORD, _LONG = ir.IntType(8), ir.IntType(32), ir.IntType(64)
-_SUMS = ir.VectorType(_WORD, LANES)
+# Eight sums fill 256 bits. Wider multiplies make some CPUs lower their clock, which slows decoding by more than they gain.
+_SUMS, _LEVELS = ir.VectorType(_WORD, 8), ir.VectorType(_BYTE, 8)
 
 
 def _at(builder: Any, kind: Any, address: Any, *steps: tuple[Any, Any]) -> Any:
@@ -26,7 +27,7 @@ def _picked(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
 
 def _everywhere(builder: Any, word: Any) -> Any:
     vector = builder.insert_element(_SUMS(None), word, _WORD(0))
-    return _picked(builder, vector, vector, [0] * LANES)
+    return _picked(builder, vector, vector, [0] * _SUMS.count)
 
 
 def _zipped(builder: Any, first: Any, second: Any, start: int) -> Any:
@@ -61,16 +62,18 @@ def blend(typing: Any, source: Any, line: Any, weights: Any, count: Any, bits: A
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         source, line, weights, count, bits, target = arguments
-        levels, bits = ir.VectorType(_BYTE, LANES), builder.trunc(bits, _WORD)
-        half = builder.lshr(builder.shl(_WORD(1), bits), _WORD(1))
-        sums = cgutils.alloca_once_value(builder, _everywhere(builder, half))
+        bits, starts = builder.trunc(bits, _WORD), [(_LONG(start), _LONG(1)) for start in range(0, LANES, _SUMS.count)]
+        half, white = builder.lshr(builder.shl(_WORD(1), bits), _WORD(1)), _everywhere(builder, _WORD(255))
+        parts = [(start, cgutils.alloca_once_value(builder, _everywhere(builder, half))) for start in starts]
         with cgutils.for_range(builder, count) as loop:
             weight = builder.load(_at(builder, ir.IntType(16), weights, (loop.index, _LONG(2))))
-            values = builder.zext(builder.load(_at(builder, levels, source, (loop.index, line)), align=1), _SUMS)
-            products = builder.mul(values, _everywhere(builder, builder.sext(weight, _WORD)))
-            builder.store(builder.add(builder.load(sums), products), sums)
-        result, white = builder.lshr(builder.load(sums), _everywhere(builder, bits)), _everywhere(builder, _WORD(255))
-        result = builder.select(builder.icmp_signed("<", result, white), result, white)
-        builder.store(builder.trunc(result, levels), _at(builder, levels, target), align=1)
+            factors = _everywhere(builder, builder.sext(weight, _WORD))
+            for start, sums in parts:
+                levels = builder.load(_at(builder, _LEVELS, source, (loop.index, line), start), align=1)
+                builder.store(builder.add(builder.load(sums), builder.mul(builder.zext(levels, _SUMS), factors)), sums)
+        for start, sums in parts:
+            result = builder.lshr(builder.load(sums), _everywhere(builder, bits))
+            result = builder.select(builder.icmp_signed("<", result, white), result, white)
+            builder.store(builder.trunc(result, _LEVELS), _at(builder, _LEVELS, target, start), align=1)
 
     return types.void(*[types.int64] * 6), emit
