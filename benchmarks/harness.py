@@ -18,7 +18,7 @@ CORES = len(os.sched_getaffinity(0))
 WINDOW, BATCH = 10, 12
 LATENT = (257, 384)
 SMALL_BATCH = 256  # single frames of 64x64
-ROBOT_STEPS, ROBOT_BATCH = 2000, 32
+ROBOT_STEPS, ROBOT_BATCH = 1000, 32
 CAMERAS = ("observation.images.front", "observation.images.mirror")
 
 

@@ -68,11 +68,3 @@ def will_need(addresses: Array, sizes: Array) -> None:
             place += 1
         for piece in range(start, stop, _MOST_ADVISED):
             _madvise(piece, min(stop - piece, _MOST_ADVISED), np.intc(_WILL_NEED))
-
-
-@compiled
-def split_colours(address: int, planes: Array) -> None:
-    """Fill uint8 `planes` [3, N] from N pixels whose three colours lie side by side."""
-    pixels, red, green, blue = numba.carray(pointer(address), planes.size), planes[0], planes[1], planes[2]
-    for place in range(len(red)):
-        red[place], green[place], blue[place] = pixels[3 * place], pixels[3 * place + 1], pixels[3 * place + 2]

@@ -135,9 +135,9 @@ class Camera(Stream):
         rows, slots = rows[order], order.tolist()
         same = list(spans(np.diff(self._numbers(rows)) != 0))
         for (start, stop), frame in zip(same, self.decode(rows[[start for start, _ in same]]), strict=True):
-            fit(frame, out[slots[start]], self.fit)
+            fit(frame, first := out[slots[start]], self.fit)
             for slot in slots[start + 1 : stop]:
-                out[slot] = out[slots[start]]
+                out[slot] = first
 
     def decode(self, rows: Array) -> Iterator[Array]:
         """Each row's frame as [H, W, at least C] at its own size. Rows in order let a video be decoded in order."""

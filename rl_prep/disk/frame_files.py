@@ -62,11 +62,11 @@ class Images(Frames):
     """Encoded images end to end, and then their bounds."""
 
     def extents(self, places: Array) -> tuple[Array, Array]:
-        bounds = Extent(self.folder, self.spec.file, self.spec.count + 1).array(_PLACE, ())
+        bounds = self.data[-_PLACE.itemsize * (self.spec.count + 1) :].view(_PLACE)
         return bounds[places], bounds[places + 1]
 
     def decode(self, places: Array, channels: int) -> Iterator[Array]:
-        data, (starts, stops) = self.data, self.extents(places)
+        data, (starts, stops) = self.data.data, self.extents(places)  # a memoryview is quicker to slice
         for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
             yield images.decode(data[start:stop], channels)
 

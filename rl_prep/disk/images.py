@@ -33,7 +33,7 @@ def check_size(height: int, width: int) -> None:
         raise BadFrame(f"it is {height}x{width}, and the limit is {MOST_PIXELS:,} pixels (8192x8192)")
 
 
-def _open(data: bytes | Array) -> Image.Image:
+def _open(data: bytes | memoryview) -> Image.Image:
     try:
         image = Image.open(io.BytesIO(bytes(data)), formats=_FORMATS)
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
@@ -74,12 +74,13 @@ def measure(data: bytes) -> tuple[int, int]:
     return height, width
 
 
-def decode(data: bytes | Array, channels: int) -> Array:
+def decode(data: bytes | memoryview, channels: int) -> Array:
     """uint8 [H, W, channels], with Pillow's pixels."""
-    if channels == 3 and bytes(data[:3]) == _JPEG:
+    if channels == 3 and data[:3] == _JPEG:
         try:
             if simplejpeg.decode_jpeg_header(data)[2] in ("YCbCr", "Gray"):
-                return np.asarray(simplejpeg.decode_jpeg(data, "RGB"))
+                pixels: Array = simplejpeg.decode_jpeg(data, "RGB")
+                return pixels
         except (ValueError, KeyError) as error:
             # Pillow would paint the lost part grey and say nothing.
             if ("Corrupt" in str(error) and "extraneous" not in str(error)) or "Premature" in str(error):

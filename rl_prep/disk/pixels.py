@@ -1,5 +1,8 @@
 """Changing the layout and the size of one uint8 frame. Numba is imported only for a frame that needs it."""
 
+from collections.abc import Callable
+from functools import cache
+
 import numpy as np
 
 from rl_prep.core.arrays import Array
@@ -7,18 +10,20 @@ from rl_prep.core.arrays import Array
 _FEW_PIXELS = 4096  # NumPy moves a byte at a time, which is quick enough for fewer
 
 
+@cache
+def _resize() -> Callable[[Array, Array], None]:
+    from rl_prep.disk.resize import resize
+
+    return resize
+
+
 def _stretch(frame: Array, out: Array) -> None:
-    channels, height, width = out.shape
-    if frame.shape[:2] != (height, width):
-        from rl_prep.disk.resize import resize
-
-        resize(frame, out)
-    elif frame.shape[2] == channels == 3 and frame.flags.c_contiguous and height * width >= _FEW_PIXELS:
-        from rl_prep.core.compiled import split_colours
-
-        split_colours(frame.ctypes.data, out.reshape(3, -1))
+    height, width, channels = frame.shape
+    is_large_rgb = channels == 3 and height * width >= _FEW_PIXELS and frame.flags.c_contiguous
+    if is_large_rgb or (height, width) != out.shape[1:]:
+        _resize()(frame, out)
     else:
-        out[...] = frame[:, :, :channels].transpose(2, 0, 1)
+        out[...] = frame[:, :, : len(out)].transpose(2, 0, 1)
 
 
 def _in_proportion(frame: Array, out: Array, cover: bool) -> None:

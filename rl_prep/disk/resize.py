@@ -76,20 +76,40 @@ def _change_height(planes: Array, firsts: Array, counts: Array, weights: Array, 
 
 @compiled
 def _resize(
-    frame: Array, across: tuple[Array, Array, Array, int], down: tuple[Array, Array, Array, int], out: Array
+    frame: Array,
+    lefts: Array,
+    columns: Array,
+    across: Array,
+    across_bits: int,
+    tops: Array,
+    lines: Array,
+    down: Array,
+    down_bits: int,
+    out: Array,
 ) -> None:
+    """It takes the fields of two filters, because Numba is slow to take tuples."""
     planes = np.empty((len(out), len(frame), -(-out.shape[2] // LANES) * LANES), np.uint8)
-    _change_width(frame, *across, planes)
-    _change_height(planes, *down, out)
+    _change_width(frame, lefts, columns, across, across_bits, planes)
+    _change_height(planes, tops, lines, down, down_bits, out)
+
+
+@compiled
+def _split_colours(frame: Array, out: Array) -> None:
+    """From [H, W, 3] to [3, H, W]."""
+    pixels, red, green, blue = frame.reshape(-1), out[0].reshape(-1), out[1].reshape(-1), out[2].reshape(-1)
+    for place in range(len(red)):
+        red[place], green[place], blue[place] = pixels[3 * place], pixels[3 * place + 1], pixels[3 * place + 2]
 
 
 def resize(frame: Array, out: Array) -> None:
-    """From uint8 [H, W, at least C] into the contiguous `out` [C, h, w]."""
-    height, width, channels = frame.shape
-    if channels < len(out) or not out.flags.c_contiguous:
+    """From uint8 [H, W, C] into the contiguous `out` [C, h, w]."""
+    (height, width, channels), size = frame.shape, out.shape[1:]
+    if channels < len(out) or not out.flags.carray:
         raise ValueError("The frame does not fit the array that it should be resized into.")
+    frame = frame if frame.flags.carray else frame.copy()  # Numba would compile again for a read-only array
+    if size == (height, width) and channels == len(out) == 3:
+        _split_colours(frame, out)
+        return
     if height < LANES or width < BLOCK:
         frame = np.pad(frame, ((0, LANES), (0, BLOCK), (0, 0)))
-    frame = np.ascontiguousarray(frame).view()
-    frame.flags.writeable = False  # Numba would compile again for the other kind
-    _resize(frame, tuple(_filter(width, out.shape[2])), tuple(_filter(height, out.shape[1])), out)
+    _resize(frame, *_filter(width, size[1]), *_filter(height, size[0]), out)
