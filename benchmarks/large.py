@@ -27,15 +27,16 @@ def _from_video(ours, peers, measure):
     workers = (0, CORES, 2 * CORES)
     rates = measure(
         {
-            "rl-prep": [(ours, "load", "robot-store", None, 16)],
+            "rl-prep": [(ours, "load", "robot-store", None, 10)],
+            "bare seeking and decoding": [(ours, "seek_video")],
             "LeRobot, torchcodec": [(peers, "lerobot", "robot", "torchcodec", None, count) for count in workers],
             "LeRobot, PyAV": [(peers, "lerobot", "robot", "pyav", None, CORES)],
-            "LeRobot, Lance": [(peers, "lerobot", "lance", "torchcodec", None, count) for count in workers],
+            "LeRobot, Lance": [(peers, "lerobot", "lance", "torchcodec", None, count) for count in workers[:2]],
         }
     )
     own = rates.pop("rl-prep")
     for name, rate in rates.items():
-        yield "Samples from video, 480x640", own, name, rate, 2.2
+        yield "Samples from video, 480x640", own, name, rate, 2.2 if "LeRobot" in name else None
 
 
 def _ten_epochs(work, preparing, loading):
@@ -73,7 +74,7 @@ def _resized(work, ours, peers, measure):
             "rl-prep, raw shards": [(ours, "load", "robot-raw", None, 600)],
             "rl-prep, JPEG shards": [(ours, "load", "robot-jpeg", None, 48)],
             "bare JPEG": [(ours, "decode_jpeg")],
-            "rl-prep, from the video": [(ours, "load", "robot-store", SIDE, 16)],
+            "rl-prep, from the video": [(ours, "load", "robot-store", SIDE, 10)],
             "LeRobot, torchcodec": [(peers, "lerobot", "robot", "torchcodec", SIDE, count) for count in workers[1:]],
             "LeRobot, Lance": [(peers, "lerobot", "lance", "torchcodec", SIDE, count) for count in workers[:2]],
             "stable-worldmodel, HDF5": [(peers, "worldmodel", "hdf5", count) for count in workers],

@@ -4,10 +4,11 @@ import json
 import sys
 from pathlib import Path
 
+import av
 import numpy as np
 
 import rl_prep
-from benchmarks.harness import CAMERAS, ROBOT_BATCH, ROBOT_STEPS, batch_rate, rate, remove, serve, warm
+from benchmarks.harness import CAMERAS, ROBOT_BATCH, ROBOT_STEPS, batch_rate, on_threads, rate, remove, serve, warm
 from benchmarks.limits import decode_jpegs, decode_videos
 
 CHUNKS = rl_prep.Chunks(horizon=1, history=2)
@@ -39,6 +40,20 @@ class Robot:
     def decode_video(self, threads):
         paths = sorted((self.work / "robot").rglob("*.mp4"))
         return rate(ROBOT_STEPS, lambda: decode_videos(paths, threads))
+
+    def seek_video(self):
+        """For two random steps of each camera, a seek and the least decoding. Nothing is converted."""
+        steps = np.random.default_rng(0).integers(1, ROBOT_STEPS, 256).tolist()
+
+        def decode(path):
+            with av.open(path) as file:
+                stream = file.streams.video[0]
+                stream.thread_count, tick = 1, stream.duration // stream.frames
+                for step in steps:
+                    file.seek((step - 1) * tick, stream=stream)
+                    next(frame for frame in file.decode(stream) if frame.pts >= step * tick)
+
+        return rate(len(steps), lambda: on_threads(decode, sorted((self.work / "robot").rglob("*.mp4"))))
 
     def decode_jpeg(self):
         """The JPEG shards' own frames, counted in samples."""

@@ -10,7 +10,7 @@ from numba.extending import intrinsic
 BLOCK, LANES = 16, 32
 
 _BYTE, _WORD, _LONG = ir.IntType(8), ir.IntType(32), ir.IntType(64)
-# Eight sums fill 256 bits. Wider multiplies make some CPUs lower their clock, which slows decoding by more than they gain.
+# Eight sums fill 256 bits. Wider multiplies make some CPUs lower their clock, which costs decoding more than it gains.
 _SUMS, _LEVELS = ir.VectorType(_WORD, 8), ir.VectorType(_BYTE, 8)
 
 
