@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from lerobot.datasets import video_utils
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
 from lerobot_lancedb.convert import convert
 from stable_worldmodel.data import HDF5Dataset, LanceDataset, get_format
@@ -53,6 +54,7 @@ class RobotPeers:
 
     def lerobot(self, folder, backend, side, workers):
         warm(self.work / folder)
+        video_utils._default_decoder_cache.clear()  # forked workers would share an earlier run's open files
         data = LeRobotDataset(
             "local/robot",
             self.work / folder,

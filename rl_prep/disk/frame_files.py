@@ -13,6 +13,7 @@ from rl_prep.disk.folder import ListedFiles
 from rl_prep.disk.mapped import Extent
 from rl_prep.disk.orientation import upright
 from rl_prep.disk.specs import ArrayFile, FrameFile, ImagesFile, VideoFile
+from rl_prep.disk.system import start_reading
 from rl_prep.disk.workspace import Writer
 
 BYTES = np.dtype(np.uint8)
@@ -61,8 +62,13 @@ class Arrays(Frames):
 class Images(Frames):
     """Encoded images end to end, and then their bounds."""
 
+    _has_asked = False
+
     def extents(self, places: Array) -> tuple[Array, Array]:
         bounds = self.data[-_PLACE.itemsize * (self.spec.count + 1) :].view(_PLACE)
+        if not self._has_asked:  # a page fault there would bring in megabytes of frames with them
+            self._has_asked = True
+            start_reading(bounds)
         return bounds[places], bounds[places + 1]
 
     def decode(self, places: Array, channels: int) -> Iterator[Array]:

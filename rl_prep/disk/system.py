@@ -1,6 +1,7 @@
 """System calls that Python does not offer in the form that is needed."""
 
 import ctypes
+import mmap
 import os
 from pathlib import Path
 
@@ -34,3 +35,9 @@ def forget_written(descriptor: int) -> None:
     """Drop what has reached the disk from the page cache. Linux only."""
     if hasattr(os, "posix_fadvise"):
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def start_reading(data: Array) -> None:
+    """Have the disk bring in just these bytes of a mapped file."""
+    start = data.ctypes.data - data.ctypes.data % mmap.PAGESIZE
+    _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(data.ctypes.data + data.nbytes - start), mmap.MADV_WILLNEED)
