@@ -52,7 +52,8 @@ test: install ## Run the tests
 
 # The oldest av and huggingface_hub that pyproject.toml allows, and the HTTP client of that huggingface_hub.
 FLOORS := av==15.0.0 huggingface_hub==1.33.0 httpx==0.29.0 httpcore==1.0.9
-FLOOR_TESTS := tests/disk tests/compatibility/test_format_v1.py tests/ingest/test_videos.py \
+FLOOR_TESTS := tests/disk/test_video_tags.py tests/disk/test_decoder_pool.py \
+	tests/compatibility/test_format_v1.py tests/ingest/test_videos.py \
 	tests/sources/formats/test_lerobot.py tests/sources/places/test_hub.py
 AT_FLOORS := PYTHONPATH="$(CURDIR)/.venv-floors"
 

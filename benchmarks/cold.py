@@ -1,6 +1,6 @@
 """Loading from a cold disk, beside bare reads of the same bytes.
 
-A measurement evicts the files, and then takes one of six ranks' shuffled epoch, in which no row comes twice.
+A measurement evicts the files, and then takes one of three ranks' shuffled epoch, in which no row comes twice.
 """
 
 import gc
@@ -19,7 +19,7 @@ import rl_prep
 from benchmarks import inputs
 from benchmarks.harness import evict, on_threads, rate, remove, serve
 
-RANKS, SET_BYTES = 6, 3_700_000_000
+RANKS, SET_BYTES = 3, 3_700_000_000
 BATCHES = {"64x64": 256, "240x320": 32, "JPEG": 32, "latents": 32}
 
 

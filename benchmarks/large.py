@@ -12,7 +12,7 @@ def cold(work, ours, limits, peers, measure):
     with closing(Side(sys.executable, "cold", work)) as side:
         for name in ("64x64", "240x320", "latents", "JPEG"):
             side("prepare", name)
-            bare = [(side, "bare", name, threads, ahead) for threads in (1, CORES) for ahead in (64, 1024)]
+            bare = [(side, "bare", name, threads, ahead) for threads, ahead in ((1, 64), (1, 1024), (CORES, 1024))]
             other = [(side, "load", name, False)] if name == "JPEG" else bare  # decoding is slower than the disk
             rates = measure({"loader": [(side, "load", name)], "other": other})
             label = f"Cold, {name}, {size(work / 'cold') / 1e9:.1f} GB"

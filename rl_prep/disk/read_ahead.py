@@ -17,7 +17,7 @@ import numpy as np
 from rl_prep.core.arrays import Array
 
 _PROBED_ROWS = 8
-_PROBE_EVERY, _QUIET_AFTER = 0.02, 1.0  # seconds
+_PROBE_EVERY, _QUIET_AFTER = 0.05, 1.0  # seconds
 
 
 @dataclass(frozen=True)

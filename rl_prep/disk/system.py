@@ -22,7 +22,8 @@ def map_file(path: Path) -> Array:
     import pyarrow  # only here, so that --help answers at once
 
     with pyarrow.memory_map(os.fsencode(path)) as file:
-        return np.frombuffer(file.read_buffer(), np.uint8)
+        first = file.read_buffer(1)  # pyarrow has the disk start on whatever it is asked for, which would be megabytes
+        return np.frombuffer(pyarrow.foreign_buffer(first.address, file.size(), first), np.uint8)
 
 
 def start_writing(descriptor: int, offset: int, size: int) -> None:
