@@ -8,7 +8,7 @@ import oracle
 import pytest
 from episodes import encode, everything, frame, make_episodes, read_off
 from writers import step_rows
-from writers_pictures import save, save_rows, write_pictures
+from writers_pictures import TUB_PLACES, save, save_rows, write_pictures, write_tub
 
 from rl_prep import RlPrepError, Transitions, Windows, fetch
 
@@ -187,28 +187,10 @@ def test_paths_of_another_machine_are_found_by_their_tail(prefix, source):
 
 
 def test_a_tub_is_cut_at_deleted_records_sessions_and_pauses(source, hub):
-    places = [(0, 0), (0, 1), (9, 9), (1, 0), (1, 1), (1, 2), (2, 0), (2, 1), (3, 0), (3, 1)]
-    records = [
-        {
-            "_index": index,
-            "_session_id": f"24-01-01_{int(index >= 6)}",
-            "_timestamp_ms": 1_700_000_000_000 + 50 * index + 5000 * (index >= 8),
-            "cam/image_array": f"{index}_cam_image_array_.jpg",
-            "user/angle": index / 16 if index >= 4 else 0,
-            "user/mode": "user",
-            "user/throttle": 0.5,
-        }
-        for index in range(len(places))
-    ]
-    for record, place in zip(records, places, strict=True):
-        save(source / "tub/images" / record["cam/image_array"], encode(frame(*place), "JPEG"))
-    for number, part in enumerate((records[:4], records[4:], [])):
-        save(source / f"tub/catalog_{number}.catalog", "".join(json.dumps(record) + "\n" for record in part))
-    save(source / "tub/manifest.json", '["cam/image_array"]\n["image_array"]\n{}\n{}\n{"deleted_indexes": [2]}\n')
-    store, kept = fetched(source), [list(place) for place in places if place != (9, 9)]
+    store, kept = fetched(write_tub(source)), [list(place) for place in TUB_PLACES if place != (9, 9)]
     assert shown(store) == (kept, kept)
     actions = everything(store, Transitions())["actions"].tolist()
-    assert actions == [[records[index]["user/angle"], 0.5] for index in (0, 3, 4, 6, 8)]
+    assert actions == [[0, 0.5], [0, 0.5], [0.25, 0.5], [0.375, 0.5], [0.5, 0.5]]
     hub.publish("lab/tub", source)
     fetch("lab/tub", source.parent / "first", max_episodes=1)
     assert sum(name.endswith(".jpg") for name in hub.downloads) == 2
