@@ -37,13 +37,13 @@ class Decoder:
 
     __del__ = close  # PyAV's objects refer to each other, so they would keep the file open until a full collection
 
-    def frame(self, stamps: Array, number: int, key: int, key_before: int) -> Array:
-        """uint8 [H, W, 3]. `key` is the key frame that it depends on. It seeks only to go back, or to skip past one."""
+    def frame(self, stamps: Array, number: int, keys: Array) -> Array:
+        """uint8 [H, W, 3]. `keys` are the key frames up to it. It seeks only to go back, or to skip past one."""
         self.is_sound, wanted = False, int(stamps[number])
         try:
-            frame = _reach(self._frames, wanted) if key <= self.coming <= number else None
+            frame = _reach(self._frames, wanted) if keys[-1] <= self.coming <= number else None
             # With reordered frames a seek can land too late, so fall back to the key frame before.
-            for start in (key, key_before):
+            for start in keys[:-3:-1]:
                 if frame is None:
                     self._file.seek(int(stamps[start]), stream=self._stream)
                     self._frames = self._file.decode(self._stream)

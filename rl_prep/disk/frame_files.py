@@ -112,11 +112,10 @@ class Video(Frames):
         """The orientation is the manifest's, not the file's: an older store states the size of unturned frames."""
         from rl_prep.disk.decoder_pool import borrowed
 
-        stamps, groups = self._index["pts"], self.groups(places)
-        keys, before = self._keys[groups].tolist(), self._keys[np.maximum(groups - 1, 0)].tolist()
+        stamps = self._index["pts"]
         with borrowed(self.folder, self.folder.file(self.spec.file), int(places[0])) as decoder:
-            for wanted in zip(places.tolist(), keys, before, strict=True):
-                yield upright(decoder.frame(stamps, *wanted), self.spec.orientation)
+            for place, group in zip(places.tolist(), self.groups(places).tolist(), strict=True):
+                yield upright(decoder.frame(stamps, place, self._keys[: group + 1]), self.spec.orientation)
 
 
 def open_frames(folder: ListedFiles, spec: FrameFile) -> Frames:
