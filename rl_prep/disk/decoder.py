@@ -1,7 +1,10 @@
 """An open video that gives any of its frames, by number."""
 
+from collections import deque
 from collections.abc import Iterator
+from itertools import chain, dropwhile
 from pathlib import Path
+from typing import Any
 
 import av
 from av.video.reformatter import ColorRange, VideoReformatter
@@ -21,14 +24,18 @@ _PLAIN_MATRICES = {0, 1, 2, 4, 5, 6, 7, 9}  # a newer av refuses the other tags,
 
 class Decoder:
     def __init__(self, path: Path) -> None:
-        self._file, self._stream = open_video(path)
+        self._path, self._converter = path, VideoReformatter()
+        self._open()
         if may_misplace_frames(self._file):  # an older store may hold a video that `examine` refuses
             check_order(path, _OPENING_FRAMES)
-        self._frames, self._converter = self._file.decode(self._stream), VideoReformatter()
         self.coming = 0  # the frame that decoding gives next
         self.is_sound = True  # whether it is open, and stands where `coming` says
-        pixels = self._stream.height * self._stream.width
+        pixels = self._stream.codec_context.height * self._stream.codec_context.width
         self.size = pixels * _BYTES_A_PIXEL + self._stream.frames * _BYTES_A_FRAME + _BYTES_BESIDES
+
+    def _open(self) -> None:
+        self._file, self._stream = open_video(self._path)
+        self._frames = _sound_frames(self._stream, self._file.demux(self._stream), None)
 
     def close(self) -> None:
         self.is_sound = False
@@ -42,19 +49,80 @@ class Decoder:
         self.is_sound, wanted = False, int(stamps[number])
         try:
             frame = _reach(self._frames, wanted) if keys[-1] <= self.coming <= number else None
-            # With reordered frames a seek can land too late, so fall back to the key frame before.
-            for start in keys[:-3:-1]:
-                if frame is None:
-                    self._file.seek(int(stamps[start]), stream=self._stream)
-                    self._frames = self._file.decode(self._stream)
-                    frame = _reach(self._frames, wanted)
-            if frame is None or frame.is_corrupt:
-                raise BadFrame(f"frame {number} of the video cannot be decoded")
+            if frame is None and (frame := self._seek(stamps, wanted, keys)) is None:
+                raise BadFrame(f"frame {number} of the video is damaged, or is decoded after one that is")
             pixels = _to_rgb(frame, self._converter)
         except av.FFmpegError as error:
             raise problem_of(error, was_open=True) from None
         self.coming, self.is_sound = number + 1, True
         return pixels
+
+    def _seek(self, stamps: Array, wanted: int, keys: Array) -> av.VideoFrame | None:
+        """Decode from ever earlier key frames. The first nearly always serves.
+
+        A seek can land too late where frames are reordered. With intra refresh, a key frame only begins to renew the
+        picture. The frames until that is done do not come out, so only an earlier start shows whether they are sound.
+        """
+        sources = []  # the pts of the key frames from which the wanted frame can be reached
+        for key in keys[::-1]:
+            self._file.seek(start := int(stamps[key]), stream=self._stream)
+            frames = _sound_frames(self._stream, self._file.demux(self._stream), start if key else None)
+            if (first := next(frames, None)) is None or first.pts is None or first.pts > wanted:
+                continue
+            sources.append(start)
+            if first.pts <= sources[0]:
+                self._frames = chain([first], frames)
+                return _reach(self._frames, wanted)
+        self._file.close()  # the first frames of a cut video depend on hidden ones, which a seek may not find
+        self._open()
+        return _reach(self._frames, wanted)
+
+
+def _unhidden(packet: "av.Packet[Any]") -> "av.Packet[Any]":
+    """FFmpeg drops the frames that an edit list hides, and their damage goes unseen. A copy's frame has no pts."""
+    copy = av.Packet(packet.size)
+    copy.update(bytes(packet))
+    return copy
+
+
+def _sound_frames(
+    stream: av.VideoStream, packets: Iterator["av.Packet[Any]"], start: int | None
+) -> Iterator[av.VideoFrame]:
+    """The frames in the order of display, up to the first damage. `start` is the pts of the key frame to begin at.
+
+    FFmpeg marks a damaged frame, or leaves it out, but does not mark those that are predicted from it. B-frames among
+    them come out before it does, so each frame is held until all that were decoded before it have come out sound.
+    """
+    if start is not None:  # a seek can land early, and damage there is of no concern
+        packets = dropwhile(lambda packet: not (packet.is_keyframe and (packet.pts or 0) >= start), packets)
+    awaited: dict[int, int] = {}  # the pts of each frame that is inside the codec, and its turn in decoding
+    held: deque[tuple[int, av.VideoFrame]] = deque()
+    has_begun = False
+    for turn, packet in enumerate(packets):
+        pts = None if packet.is_discard else packet.pts
+        is_leading = start is not None and pts is not None and pts < start  # it may need what the seek has skipped
+        if pts is not None and not is_leading:
+            awaited[pts] = turn
+        try:
+            frames, failed = stream.decode(_unhidden(packet) if packet.is_discard else packet), False
+        except av.FFmpegError:
+            if is_leading:
+                continue
+            frames, failed = stream.decode(None) if packet.size else [], True
+        for frame in frames:
+            if frame.pts is None and frame.is_corrupt:
+                return
+            if frame.pts not in awaited:
+                continue
+            if not has_begun:
+                awaited, has_begun = {at: sent for at, sent in awaited.items() if at >= frame.pts}, True
+            if frame.is_corrupt or min(awaited) < frame.pts or (failed and frame.pts == pts):
+                return
+            held.append((awaited.pop(frame.pts), frame))
+            while held and held[0][0] < min(awaited.values(), default=turn + 1):
+                yield held.popleft()[1]
+        if failed:
+            return
 
 
 def _to_rgb(frame: av.VideoFrame, converter: VideoReformatter) -> Array:
