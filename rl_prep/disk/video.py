@@ -20,6 +20,12 @@ INDEX = np.dtype([("pts", "<i8"), ("key", "?")])
 # A playlist that is named like a video could make FFmpeg open other files or addresses.
 _OPTIONS = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "file"}
 
+_HIGH_RANGES = {16: "PQ", 18: "HLG"}  # by FFmpeg's number for the transfer function
+_TONE_MAPPING = (
+    "zscale=t=linear:npl=100,format=gbrpf32le,zscale=p=bt709,tonemap=hable:desat=0,"
+    "zscale=t=bt709:m=bt709:r=tv,format=yuv420p"
+)
+
 
 class UnreadVideo(BadFrame):
     """The video may well be sound, but is of a kind whose frames cannot be given exactly."""
@@ -97,6 +103,14 @@ def _orientation(path: Path) -> int:
     return orientation
 
 
+def _check_tones(stream: av.VideoStream) -> None:
+    if curve := _HIGH_RANGES.get(stream.codec_context.color_trc):
+        raise UnreadVideo(
+            f"it is HDR video ({curve}), whose frames would come out dim and pale unless their tones are mapped, as by "
+            f"`ffmpeg -i IN -vf {_TONE_MAPPING} -fps_mode passthrough OUT.mp4`"
+        )
+
+
 def key_frames(index: Array) -> Array:
     """The numbers of the frames at which decoding can start."""
     return np.flatnonzero(index["key"] | (np.arange(len(index)) == 0))
@@ -111,7 +125,9 @@ def _extents(table: Array) -> Array:
 def examine(path: Path) -> VideoFacts:
     """List a video's frames. All but the first are decoded only where their order is in doubt."""
     with _opened(path) as (file, stream):
-        check_size(stream.height, stream.width)
+        stored_size = stream.codec_context.height, stream.codec_context.width
+        check_size(*stored_size)
+        _check_tones(stream)
         if may_misplace_frames(file):
             check_order(path, None)
         packets = (packet for packet in file.demux(stream) if packet.size and not packet.is_discard)
@@ -123,7 +139,7 @@ def examine(path: Path) -> VideoFacts:
         if len(frames) != len({pts for pts, *_ in frames if pts is not None}):
             raise UnreadVideo("its frames lack distinct time stamps")
         orientation = _orientation(path)
-        size = upright_size((stream.height, stream.width), orientation)
+        size = upright_size(stored_size, orientation)
         table = np.array(sorted(frames), [*INDEX.descr, ("start", "<i8"), ("size", "<i8")])
         index = table[["pts", "key"]].astype(INDEX)
         return VideoFacts(index, _extents(table), float(stream.time_base or 0), size, orientation)

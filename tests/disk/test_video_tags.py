@@ -34,12 +34,13 @@ def planes(colour, matrix, full):
     return np.repeat(np.rint(values).astype(np.uint8), [32 * 64, 8 * 64, 8 * 64]).reshape(48, 64)
 
 
-def record(path, matrix, full, encoder="libx264", layout="yuv420p", tag=None):
+def record(path, matrix, full, encoder="libx264", layout="yuv420p", tag=None, curve=2):
     with av.open(path, "w") as file:
         stream = file.add_stream(encoder, 30, options=ENCODERS[encoder])
         stream.height, stream.width, stream.pix_fmt = 32, 64, layout
         tags = tag or MATRICES[matrix][0], 2 if full else 1
         stream.codec_context.colorspace, stream.codec_context.color_range = tags
+        stream.codec_context.color_trc = curve
         for colour in COLOURS:
             picture = av.VideoFrame.from_ndarray(planes(colour, matrix, full), "yuv420p")
             picture.colorspace, picture.color_range = tags
@@ -70,6 +71,16 @@ def test_a_matrix_that_ffmpeg_cannot_convert_is_refused(tmp_path):
     path = record(tmp_path / "a.mp4", "bt709", False, tag=10)  # BT.2020 with constant luminance
     with pytest.raises(BadFrame, match="FFmpeg cannot"):
         decoded(path)
+
+
+@pytest.mark.parametrize(("name", "encoder"), [("a.mp4", "libx264"), ("a.webm", "libvpx-vp9")])
+@pytest.mark.parametrize(("curve", "called"), [(16, "PQ"), (18, "HLG")])
+def test_hdr_is_refused_but_decodes_in_an_older_store(tmp_path, curve, called, name, encoder):
+    plain = record(tmp_path / f"plain-{name}", "bt2020", False, encoder, curve=1)
+    path = record(tmp_path / name, "bt2020", False, encoder, curve=curve)
+    with pytest.raises(video.UnreadVideo, match=rf"HDR video \({called}\).*ffmpeg -i .*tonemap"):
+        video.examine(path)
+    assert np.array_equal(list(decode_video(path, video.examine(plain).index, range(5))), decoded(plain))
 
 
 def test_colours_follow_tags_that_change_within_a_video(tmp_path):
