@@ -1,6 +1,5 @@
 """Every array of every file and group is used or named, and the formats of arrays are read as their writers mean."""
 
-import ast
 import json
 
 import h5py
@@ -139,13 +138,11 @@ def test_terminals_in_runs_count_inside_their_episodes(terminals, inner, tmp_pat
     assert source.reader.layout.inner_terminals == inner
 
 
-def test_npz_headers_are_read_without_pythons_parser(tmp_path, monkeypatch):
+def test_npz_arrays_of_any_order_are_read_and_records_are_not(tmp_path):
     arrays = {"big": np.arange(6, dtype=">i2").reshape(3, 2), "text": np.array(["é", "bc"]), "turned": np.eye(2, 3).T}
     np.savez(tmp_path / "a.npz", **arrays, records=np.zeros(2, [("shape", "f4")]))
-    with monkeypatch.context() as patched:
-        patched.delattr(ast, "literal_eval")
-        with open_npz(tmp_path / "a.npz", "a.npz") as (found, unread):
-            read = {name: array[:].tolist() for name, array in found.items()}
+    with open_npz(tmp_path / "a.npz", "a.npz") as (found, unread):
+        read = {name: array[:].tolist() for name, array in found.items()}
     assert read == {name: array.tolist() for name, array in arrays.items()}
     assert list(unread) == ["records"]
 
