@@ -1,11 +1,10 @@
 """The arrays of an .npz file, read as streams, so that one larger than memory is no trouble. Nothing is unpickled."""
 
 import io
-import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property, lru_cache
+from functools import cached_property
 from math import prod
 from pathlib import Path
 from typing import IO, Any
@@ -13,39 +12,17 @@ from typing import IO, Any
 import numpy as np
 
 from rl_prep.core.arrays import Array
+from rl_prep.disk.npy import read_header
 from rl_prep.sources.files.limits import check_array, check_expansion
 
 SINGLE_VALUE = "a single value, not one for each step"
 
 _SMALL_BYTES = 1 << 16
-_MOST_HEADER_BYTES = 1 << 20
-
-Header = tuple[tuple[int, ...], bool, np.dtype[Any]]  # the shape, whether it is in Fortran order, and the type
-
-
-@lru_cache(1024)
-def _parse_header(text: bytes) -> Header:
-    """NumPy's own parser calls `ast.literal_eval`, which is not safe on several threads under Python 3.11.
-
-    An array of records gets the type `void`.
-    """
-    fields = rb"""'descr':\s*(?:'([^']+)'|\[)""", rb"'fortran_order':\s*(True|False)", rb"'shape':\s*\(([\d\sL,]*)\)"
-    descr, order, shape = (re.search(field, text.replace(b'"', b"'")) for field in fields)
-    if not (descr and order and shape):
-        raise ValueError("an array's header is corrupt")
-    sizes = tuple(map(int, re.findall(rb"\d+", shape[1])))
-    return sizes, order[1] == b"True", np.dtype((descr[1] or b"V").decode())
-
-
-def _read_header(stream: IO[bytes]) -> Header:
-    major, _ = np.lib.format.read_magic(stream)
-    size = int.from_bytes(stream.read(2 if major == 1 else 4), "little")
-    return _parse_header(stream.read(min(size, _MOST_HEADER_BYTES)))
 
 
 class NpzArray:
     def __init__(self, stream: IO[bytes], what: str, stored: int) -> None:
-        self.shape, self._fortran, self.dtype = _read_header(stream)
+        self.shape, self._fortran, self.dtype = read_header(stream)
         self._stream, self._start, self._what = stream, stream.tell(), what
         self.nbytes = prod(self.shape) * self.dtype.itemsize
         check_array(what, self.shape, self.dtype.itemsize, stored)
