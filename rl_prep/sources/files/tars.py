@@ -1,15 +1,16 @@
-"""A WebDataset tar as a table. `datasets` groups the members into samples and decodes them. Nothing is extracted."""
+"""A WebDataset tar as a table. Members in a row that share a key make one sample. Nothing is extracted."""
 
 import io
+import json
 import re
 import tarfile
 from collections.abc import Callable, Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from datasets.packaged_modules.webdataset.webdataset import WebDataset
 
 from rl_prep.core.errors import DataError
 from rl_prep.disk.images import SUFFIXES
@@ -17,8 +18,8 @@ from rl_prep.disk.npy import read_header
 from rl_prep.sources.files.kinds import KEY_NUMBER, KEY_PREFIX
 from rl_prep.sources.files.limits import BATCH_BYTES, MOST_ROW_BYTES, check_array, check_expansion
 
-_DECODED = ("json", "jsn", "txt", "text", "cls", "index", "id", "npy")
 _BATCH_ROWS = 1024
+_NUMBERED_KEY = re.compile(r"(?:(.+?)[_/-]+[a-z_]*|[A-Za-z_]*)(\d{1,18})")
 
 
 def _array(data: bytes) -> Any:
@@ -31,44 +32,51 @@ def _array(data: bytes) -> Any:
     return array.astype(dtype.newbyteorder("="), copy=False) if is_numbers else array.tolist()
 
 
-class _Samples(WebDataset):  # type: ignore[misc]
-    """Without the library's other decoders, one of which calls torch.load."""
+# WebDataset also has pickles and torch files, which are left out because they would run code.
+_DECODERS: dict[str, Callable[[bytes], Any]] = {
+    **dict.fromkeys(("json", "jsn"), json.loads),
+    **dict.fromkeys(("txt", "text"), bytes.decode),
+    **dict.fromkeys(("cls", "index", "id"), int),
+    "npy": _array,
+}
 
-    DECODERS = {kind: WebDataset.DECODERS[kind] for kind in _DECODED} | {"npy": _array}
 
-    @classmethod
-    def of(cls, name: str, members: Iterator[tuple[str, io.BytesIO]]) -> Iterator[dict[str, Any]]:
-        yield from cls._get_pipeline_from_tar(name, members)
+def _members(archive: tarfile.TarFile, name: str, stored: int) -> Iterator[tuple[str, str, tarfile.TarInfo]]:
+    """Each file with its sample's key and its field, which the first dot of its name divides."""
+    while member := archive.next():
+        archive.members.clear()  # type: ignore[attr-defined]  # it would keep every header
+        folder, slash, file = member.name.rpartition("/")
+        if not member.isfile() or file.startswith("."):
+            continue
+        if member.size > MOST_ROW_BYTES:
+            raise DataError(f"{name}: {member.name} is beyond the limit of 256 MiB. Remove it from the tar.")
+        check_expansion(name, member.offset_data + member.size, stored)
+        stem, _, field = file.partition(".")
+        yield folder + slash + stem, field, member
 
 
-class _Members:
-    def __init__(self, archive: tarfile.TarFile, name: str, stored: int, wanted: Callable[[str], bool]) -> None:
-        self._archive, self._name, self._stored, self._wanted = archive, name, stored, wanted
-        self.bytes_read = 0
+def _key_parts(key: str) -> dict[str, Any]:
+    parts = _NUMBERED_KEY.fullmatch(key)
+    return {KEY_PREFIX: parts and parts[1], KEY_NUMBER: parts and int(parts[2])}
 
-    def __iter__(self) -> Iterator[tuple[str, io.BytesIO]]:
-        """A member that is not wanted, or of a kind that is not read, comes empty, so that its sample still counts."""
-        while member := self._archive.next():
-            self._archive.members.clear()  # type: ignore[attr-defined]  # it would keep every header
-            folder, slash, file = member.name.rpartition("/")
-            if not member.isfile() or file.startswith("."):
-                continue
-            if member.size > MOST_ROW_BYTES:
-                raise DataError(f"{self._name}: {member.name} is beyond the limit of 256 MiB. Remove it from the tar.")
-            check_expansion(self._name, member.offset_data + member.size, self._stored)
-            stem, _, field = file.partition(".")
-            is_read = field.lower().rpartition(".")[2] in _DECODED or file.lower().endswith(SUFFIXES)
-            if is_read and self._wanted(field) and (content := self._archive.extractfile(member)):
-                self.bytes_read += member.size
-                yield member.name, io.BytesIO(content.read())
+
+def _rows(
+    archive: tarfile.TarFile, name: str, stored: int, wanted: Callable[[str], bool]
+) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each sample, and the bytes read for it. A field that is not wanted, or of a kind that is not read, is empty."""
+    for key, members in groupby(_members(archive, name, stored), lambda entry: entry[0]):
+        row: dict[str, Any] = {}
+        size = 0
+        for _, field, member in members:
+            if field in row:
+                raise DataError(f"{name} holds {member.name} twice. Remove one from the tar.")
+            decode = _DECODERS.get(field.lower().rpartition(".")[2])
+            is_read = (decode or member.name.lower().endswith(SUFFIXES)) and wanted(field)
+            if is_read and (content := archive.extractfile(member)):
+                row[field], size = (decode or bytes)(content.read()), size + member.size
             else:
-                yield f"{folder}{slash}{stem}.{field}.unread", io.BytesIO()
-
-
-def _row(sample: dict[str, Any]) -> dict[str, Any]:
-    key = re.fullmatch(r"(.+?)[_/-]+[a-z_]*(\d{1,18})", sample.pop("__key__"))
-    row = {field.removesuffix(".unread"): value for field, value in sample.items() if field != "__url__"}
-    return row | {KEY_PREFIX: key and key[1], KEY_NUMBER: key and int(key[2])}
+                row[field] = b""
+        yield row | _key_parts(key), size
 
 
 def _column(values: list[Any]) -> pa.Array:
@@ -89,12 +97,13 @@ def _batch(rows: list[dict[str, Any]]) -> pa.RecordBatch:
 
 def tar_batches(path: Path, name: str, wanted: Callable[[str], bool], most: int) -> Iterator[pa.RecordBatch]:
     with tarfile.open(path) as archive:
-        members, rows = _Members(archive, name, path.stat().st_size, wanted), []
-        for sample in _Samples.of(name, iter(members)):
-            rows.append(_row(sample))
-            if len(rows) >= min(most, _BATCH_ROWS) or members.bytes_read > BATCH_BYTES:
+        rows, held = [], 0
+        for row, size in _rows(archive, name, path.stat().st_size, wanted):
+            rows.append(row)
+            held += size
+            if len(rows) >= min(most, _BATCH_ROWS) or held > BATCH_BYTES:
                 yield _batch(rows)
-                members.bytes_read, rows = 0, []
+                rows, held = [], 0
         # tarfile takes the end of the file, or a broken header, for the end of the archive.
         archive.fileobj.seek(archive.offset)
         if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
