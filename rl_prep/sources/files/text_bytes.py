@@ -5,19 +5,22 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import filterfalse
 from pathlib import Path
+
+from charset_normalizer import from_bytes
 
 from rl_prep.core.errors import DataError
 from rl_prep.sources.files.limits import BATCH_BYTES, MOST_ROW_BYTES, check_expansion
 
 WESTERN = "cp1252"
 _PACKINGS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
-_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
-# Nearly any bytes are valid Windows-1252. These are what other alphabets, or stretches of UTF-8, look like in it.
-_NOT_WESTERN = re.compile(
-    rb"[\xc0-\xff]{3}|[\x80-\xff]{4}|[\xc2\xc3][\x80-\xbf]|\xe2\x80"
-    rb"|[a-z\xe0-\xff][\xa1-\xac\xaf\xb3\xb8\xb9\xbc-\xbf][a-z\xe0-\xff]"
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", WESTERN]
+_BYTE_ORDER_MARK = re.compile(rb"\xff\xfe(\0\0)?|(\0\0)?\xfe\xff")
+_STRETCH = re.compile(rb"[\x80-\xff].{0,65536}[\x80-\xff]*", re.DOTALL)  # it never ends within a letter
+_PHRASE = re.compile(rb"[A-Za-z \x80-\xff]+")
+_MULTIBYTE = re.compile(rb"[\xc2-\xf4][\x80-\xbf]")
+_GAP = b" " * 8  # keeps a lone sign, as in 25 °C, from counting as a mess
 _ROW_BYTES = 64  # about what a row takes during a fetch, however short its line is
 
 
@@ -25,23 +28,27 @@ def _unknown(name: str, problem: str) -> DataError:
     return DataError(f"{name} {problem}. Name its encoding, as in --encoding cp1251, or save it as UTF-8.")
 
 
-def _is_utf8(data: bytes) -> bool:
-    try:
-        codecs.utf_8_decode(data, "strict", len(data) != BATCH_BYTES)  # a full block may end within a letter
-    except UnicodeDecodeError:
-        return False
-    return b"\0" not in data[:4]
+def _sample(data: bytes) -> tuple[bytes, bytes]:
+    """The bytes that tell the encoding: those that must read as prose, and those that only have to decode.
+
+    Numbers, JSON and base64 are left out, since they are no prose in any encoding. Multibyte characters are not
+    judged, since a sign such as ≠ looks more like prose when it is misread as three Western letters.
+    """
+    if mark := _BYTE_ORDER_MARK.match(data):
+        return mark[0], b""
+    if data.isascii() or not (stretch := _STRETCH.search(data)):
+        return b"", b""
+    found = _PHRASE.findall(data, max(stretch.start() - 64, 0), stretch.end())
+    phrases = [phrase for phrase in dict.fromkeys(found) if not phrase.isascii()]
+    return _GAP.join(filterfalse(_MULTIBYTE.search, phrases)) + _GAP, b" ".join(filter(_MULTIBYTE.search, phrases))
 
 
 def _encoding(data: bytes, name: str) -> str:
-    if _is_utf8(data):
-        return "utf-8"
-    from charset_normalizer import from_bytes
-
-    # A table has too few words to tell legacy code pages apart, and too many signs to pass for prose.
-    candidates = _WIDE if b"\0" in data else [WESTERN]
-    found = from_bytes(data, cp_isolation=candidates, threshold=100, preemptive_behaviour=False).best()
-    if found is None or (found.encoding == WESTERN and _NOT_WESTERN.search(data)):
+    prose, rest = _sample(data)
+    found = from_bytes(
+        prose + rest, steps=1, chunk_size=len(prose), cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    if found is None:
         raise _unknown(name, "is not plainly UTF-8, UTF-16 or Western Windows text")
     return found.encoding
 
@@ -85,8 +92,10 @@ class TextFile:
         for block in self._blocks():
             size, lines = size + len(block), lines + (block.count(b"\n") or block.count(b"\r"))
             check_expansion(self.name, max(size, _ROW_BYTES * lines), self._stored)
-            if not evidence and (b"\0" in block[:4] or not block.isascii()):
+            if not evidence and not block.isascii():
                 evidence = block
+            elif not evidence[-1:].isascii():  # the block may have ended within a letter
+                evidence += re.split(rb"(?<=[\0-\x7f])", block, maxsplit=1)[0]
         return evidence
 
     def pieces(self) -> Iterator[str]:
@@ -94,6 +103,8 @@ class TextFile:
         rest = ""
         with _decoding(self.name):
             for block in codecs.iterdecode(self._blocks(), self.encoding):
+                if "\0" in block[:4]:
+                    raise _unknown(self.name, "holds NUL characters, as UTF-16 without a byte order mark does")
                 text = rest + block.replace("\ufeff", "")
                 cut = 0 if self.is_one_piece else text.rfind("\n") + 1 or text.rfind("\r", 0, -1) + 1
                 if len(rest := text[cut:]) > MOST_ROW_BYTES:

@@ -120,20 +120,55 @@ def test_options_settle_the_doubts(read):
 
 
 @pytest.mark.parametrize("rows", [1, 2, 51])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_unicode_and_western_text_need_no_option(encoding, rows, read):
     for task in ("à la fenêtre déjà", "25 °C", "ação não", "Größe", "“cube” 5 €", "é"):
         assert read(("obs,task\n" + f"0,{task}\n" * rows).encode(encoding))["task"] == [task] * rows
 
 
 @pytest.mark.parametrize(
-    ("task", "encoding"), [("взять куб", "cp1251"), ("赤い箱を取る", "cp932"), ("拿起方块", "gbk"), ("żółte", "cp1250")]
+    ("task", "encoding"),
+    [
+        ("взять куб", "cp1251"),
+        ("赤い箱を取る", "cp932"),
+        ("πάρε τον κύβο", "cp1253"),
+        ("pusť", "cp1250"),
+        ("go", "utf-16-le"),
+        ("é", "utf-16-be"),
+    ],
 )
 def test_other_code_pages_need_the_encoding(task, encoding, tmp_path):
     (path := tmp_path / "a.csv").write_bytes(f"obs,task\n0,{task}\n".encode(encoding))
     with pytest.raises(RlPrepError, match=r"a\.csv.*--encoding"):
         fetch(path, tmp_path / "store")
     assert list(EpisodeDataset(fetch(path, tmp_path / "store", encoding=encoding)).texts["task"]) == [task]
+
+
+@pytest.mark.parametrize(
+    "task", ["≠", "ab△", "\u2212", "\u200b", "Ü", "да", "🚜", "✓✓", "pickもup", "coding: cp1252 é"]
+)
+def test_utf8_is_never_taken_for_western_text(task, read):
+    assert read(f"obs,task\n0,{task}\n")["task"] == [task]
+    assert read(json.dumps({"obs": [[1], [2]], "task": task}, ensure_ascii=False), "a.jsonl")["task"] == [task]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])
+def test_a_block_may_end_within_the_first_letter_that_is_not_ascii(encoding, read, small_pieces):
+    for length in range(48, 56):
+        tasks = ["a" * length + "🚜é", *["go"] * 40]
+        text = "obs,task\n" + "".join(f"0,{task}\n" for task in tasks)
+        assert read(text.encode(encoding))["task"] == tasks
+
+
+def test_a_late_byte_of_another_encoding_is_refused(read):
+    with pytest.raises(RlPrepError, match=r"cannot be decoded.*--encoding"):
+        read(("obs,task\n" + "0,é\n" * 20_000).encode() + "0,é\n".encode("cp1252"))
+
+
+def test_a_western_reading_is_told(tmp_path, said):
+    (path := tmp_path / "a.csv").write_bytes("obs,task\n0,café\n".encode("cp1252"))
+    fetch(path, tmp_path / "store")
+    assert "Reading a.csv as Western Windows text" in said()
 
 
 @pytest.mark.parametrize(
