@@ -2,7 +2,9 @@
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, dropwhile
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,10 @@ from rl_prep.core.arrays import Array
 from rl_prep.disk.images import BadFrame
 from rl_prep.disk.video import UnreadVideo, check_order, may_misplace_frames, open_video, problem_of
 
+_Packets = Iterator["av.Packet[Any]"]
+
 _OPENING_FRAMES = 64
+_SHORT_RUN = 16  # after more frames than this, being able to go on is worth more than the few that stopping saves
 # An upper estimate of a decoder's memory: H.264 keeps up to sixteen frames, and the container a table of them all.
 _BYTES_A_PIXEL, _BYTES_A_FRAME, _BYTES_BESIDES = 32, 64, 2 << 20
 
@@ -36,6 +41,7 @@ class Decoder:
     def _open(self) -> None:
         self._file, self._stream = open_video(self._path)
         self._frames = _sound_frames(self._stream, self._file.demux(self._stream), None)
+        self._stop = inf  # the frame before which `_frames` was told to end
 
     def close(self) -> None:
         self.is_sound = False
@@ -44,12 +50,15 @@ class Decoder:
 
     __del__ = close  # PyAV's objects refer to each other, so they would keep the file open until a full collection
 
-    def frame(self, stamps: Array, number: int, keys: Array) -> Array:
-        """uint8 [H, W, 3]. `keys` are the key frames up to it. It seeks only to go back, or to skip past one."""
-        self.is_sound, wanted = False, int(stamps[number])
+    def frame(self, stamps: Array, number: int, keys: Array, last: int) -> Array:
+        """uint8 [H, W, 3]. It seeks only to go back, or to skip past a key frame.
+
+        `keys` are the key frames up to it, and `last` is the last frame wanted before the next one.
+        """
+        self.is_sound, wanted, goes_on = False, int(stamps[number]), keys[-1] <= self.coming <= number
         try:
-            frame = _reach(self._frames, wanted) if keys[-1] <= self.coming <= number else None
-            if frame is None and (frame := self._seek(stamps, wanted, keys)) is None:
+            frame = _reach(self._frames, wanted) if goes_on and number < self._stop else None
+            if frame is None and (frame := self._seek(stamps, wanted, keys, None if goes_on else last)) is None:
                 raise BadFrame(f"frame {number} of the video is damaged, or is decoded after one that is")
             pixels = _to_rgb(frame, self._converter)
         except av.FFmpegError as error:
@@ -57,7 +66,7 @@ class Decoder:
         self.coming, self.is_sound = number + 1, True
         return pixels
 
-    def _seek(self, stamps: Array, wanted: int, keys: Array) -> av.VideoFrame | None:
+    def _seek(self, stamps: Array, wanted: int, keys: Array, last: int | None) -> av.VideoFrame | None:
         """Decode from ever earlier key frames. The first nearly always serves.
 
         A seek can land too late where frames are reordered. With intra refresh, a key frame only begins to renew the
@@ -66,7 +75,11 @@ class Decoder:
         sources = []  # the pts of the key frames from which the wanted frame can be reached
         for key in keys[::-1]:
             self._file.seek(start := int(stamps[key]), stream=self._stream)
-            frames = _sound_frames(self._stream, self._file.demux(self._stream), start if key else None)
+            packets: _Packets = self._file.demux(self._stream)
+            self._stop = inf
+            if last is not None and last - key < _SHORT_RUN and self._stream.codec_context.has_b_frames:
+                packets, self._stop = _only_as_far_as(set(stamps[key : last + 1].tolist()), packets), last + 1
+            frames = _sound_frames(self._stream, packets, start if key else None)
             if (first := next(frames, None)) is None or first.pts is None or first.pts > wanted:
                 continue
             sources.append(start)
@@ -78,6 +91,16 @@ class Decoder:
         return _reach(self._frames, wanted)
 
 
+def _only_as_far_as(stamps: set[int], packets: _Packets) -> _Packets:
+    """Emptying the codec brings out its reordered frames at no cost, where going on would decode several more."""
+    for packet in packets:
+        yield packet
+        if not packet.is_discard:
+            stamps -= {packet.pts}
+        if not stamps:
+            return
+
+
 def _unhidden(packet: "av.Packet[Any]") -> "av.Packet[Any]":
     """FFmpeg drops the frames that an edit list hides, and their damage goes unseen. A copy's frame has no pts."""
     copy = av.Packet(packet.size)
@@ -85,9 +108,7 @@ def _unhidden(packet: "av.Packet[Any]") -> "av.Packet[Any]":
     return copy
 
 
-def _sound_frames(
-    stream: av.VideoStream, packets: Iterator["av.Packet[Any]"], start: int | None
-) -> Iterator[av.VideoFrame]:
+def _sound_frames(stream: av.VideoStream, packets: _Packets, start: int | None) -> Iterator[av.VideoFrame]:
     """The frames in the order of display, up to the first damage. `start` is the pts of the key frame to begin at.
 
     FFmpeg marks a damaged frame, or leaves it out, but does not mark those that are predicted from it. B-frames among
@@ -95,34 +116,46 @@ def _sound_frames(
     """
     if start is not None:  # a seek can land early, and damage there is of no concern
         packets = dropwhile(lambda packet: not (packet.is_keyframe and (packet.pts or 0) >= start), packets)
-    awaited: dict[int, int] = {}  # the pts of each frame that is inside the codec, and its turn in decoding
+    awaited: dict[int, int] = {}  # the pts of each frame that has not come out sound, and its turn in decoding
     held: deque[tuple[int, av.VideoFrame]] = deque()
-    has_begun = False
-    for turn, packet in enumerate(packets):
-        pts = None if packet.is_discard else packet.pts
-        is_leading = start is not None and pts is not None and pts < start  # it may need what the seek has skipped
-        if pts is not None and not is_leading:
-            awaited[pts] = turn
-        try:
-            frames, failed = stream.decode(_unhidden(packet) if packet.is_discard else packet), False
-        except av.FFmpegError:
-            if is_leading:
+    failed: int | None = None  # the pts of a packet that the codec refused
+    has_begun = is_damaged = False
+
+    def decoded() -> Iterator[av.VideoFrame]:
+        nonlocal failed
+        for turn, packet in enumerate(packets):
+            if is_damaged:
+                break
+            if not packet.size:  # it would empty the codec
                 continue
-            frames, failed = stream.decode(None) if packet.size else [], True
-        for frame in frames:
-            if frame.pts is None and frame.is_corrupt:
-                return
-            if frame.pts not in awaited:
-                continue
-            if not has_begun:
-                awaited, has_begun = {at: sent for at, sent in awaited.items() if at >= frame.pts}, True
-            if frame.is_corrupt or min(awaited) < frame.pts or (failed and frame.pts == pts):
-                return
-            held.append((awaited.pop(frame.pts), frame))
-            while held and held[0][0] < min(awaited.values(), default=turn + 1):
-                yield held.popleft()[1]
-        if failed:
+            pts = None if packet.is_discard else packet.pts
+            is_leading = start is not None and pts is not None and pts < start  # it may need what the seek skipped
+            if pts is not None and not is_leading:
+                awaited[pts] = turn
+            try:
+                yield from stream.decode(_unhidden(packet) if packet.is_discard else packet)
+            except av.FFmpegError:
+                if not is_leading:
+                    failed = pts
+                    break
+        with suppress(av.FFmpegError):  # the frames that it costs stay awaited
+            yield from stream.decode(None)
+
+    for frame in decoded():
+        if frame.pts is None and frame.is_corrupt:
             return
+        if frame.pts not in awaited:
+            continue
+        if not has_begun:  # those before the first could not be decoded from here
+            awaited, has_begun = {pts: turn for pts, turn in awaited.items() if pts >= frame.pts}, True
+        is_sound = not frame.is_corrupt and frame.pts != failed
+        is_damaged = is_damaged or not is_sound or min(awaited) < frame.pts
+        if is_sound:
+            turn = awaited.pop(frame.pts)
+            if not is_damaged:
+                held.append((turn, frame))
+        while held and all(held[0][0] < turn for turn in awaited.values()):
+            yield held.popleft()[1]
 
 
 def _to_rgb(frame: av.VideoFrame, converter: VideoReformatter) -> Array:

@@ -112,10 +112,12 @@ class Video(Frames):
         """The orientation is the manifest's, not the file's: an older store states the size of unturned frames."""
         from rl_prep.disk.decoder_pool import borrowed
 
-        stamps = self._index["pts"]
+        stamps, wanted = self._index["pts"], list(zip(self.groups(places).tolist(), places.tolist(), strict=True))
+        lasts = dict(wanted)
         with borrowed(self.folder, self.folder.file(self.spec.file), int(places[0])) as decoder:
-            for place, group in zip(places.tolist(), self.groups(places).tolist(), strict=True):
-                yield upright(decoder.frame(stamps, place, self._keys[: group + 1]), self.spec.orientation)
+            for group, place in wanted:
+                frame = decoder.frame(stamps, place, self._keys[: group + 1], max(place, lasts[group]))
+                yield upright(frame, self.spec.orientation)
 
 
 def open_frames(folder: ListedFiles, spec: FrameFile) -> Frames:

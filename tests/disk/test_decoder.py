@@ -4,6 +4,7 @@ import av
 import numpy as np
 import pytest
 from av.video.reformatter import VideoReformatter
+from episodes import decode_video
 
 from rl_prep.disk import decoder, video
 from rl_prep.disk.images import BadFrame
@@ -66,7 +67,8 @@ def refused(path, expected):
         opened, numbers = decoder.Decoder(path), []
         for number in order:
             try:
-                assert np.array_equal(opened.frame(index["pts"], number, keys[keys <= number]), expected[number])
+                frame = opened.frame(index["pts"], number, keys[keys <= number], number)
+                assert np.array_equal(frame, expected[number])
             except BadFrame as problem:
                 assert "damaged" in str(problem)
                 opened, numbers = decoder.Decoder(path), [*numbers, number]
@@ -106,6 +108,25 @@ def test_damage_is_refused_up_to_the_next_key_frame(tmp_path, kind, number, firs
     expected = in_order(path := record(tmp_path / "a.mp4", kind))
     damage(path, number, keep)
     assert refused(path, expected) == list(range(first, stop))
+
+
+@pytest.mark.parametrize("keep", [0.5, 0], ids=["concealed", "undecodable"])
+@pytest.mark.parametrize("number", [20, 21, 22])
+def test_damage_to_a_b_frame_is_refused_up_to_the_next_key_frame(tmp_path, number, keep):
+    expected = in_order(path := record(tmp_path / "a.mp4", "b-frames"))
+    damage(path, number, keep)
+    assert set(range(number, 30)) <= set(refused(path, expected)) <= set(range(20, 30))
+
+
+def test_a_seek_decodes_no_frame_that_is_not_needed(tmp_path, monkeypatch):
+    index, sent, real = video.examine(path := record(tmp_path / "a.mp4", "b-frames")).index, [], decoder._sound_frames
+
+    def watched(stream, packets, start):
+        return real(stream, (sent.append(packet) or packet for packet in packets), start)
+
+    monkeypatch.setattr(decoder, "_sound_frames", watched)
+    assert len(list(decode_video(path, index, [17, 19]))) == 2
+    assert sorted(packet.pts for packet in sent) == index["pts"][15:20].tolist()
 
 
 def test_damage_to_a_hidden_frame_is_seen(tmp_path):
