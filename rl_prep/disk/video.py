@@ -22,7 +22,7 @@ _OPTIONS = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "file"
 
 _HIGH_RANGES = {16: "PQ", 18: "HLG"}  # by FFmpeg's number for the transfer function
 _TONE_MAPPING = (
-    "zscale=t=linear:npl=100,format=gbrpf32le,zscale=p=bt709,tonemap=hable:desat=0,"
+    "zscale=t=linear:npl=203,format=gbrpf32le,zscale=p=bt709,tonemap=mobius:desat=0,"
     "zscale=t=bt709:m=bt709:r=tv,format=yuv420p"
 )
 
@@ -107,7 +107,7 @@ def _check_tones(stream: av.VideoStream) -> None:
     if curve := _HIGH_RANGES.get(stream.codec_context.color_trc):
         raise UnreadVideo(
             f"it is HDR video ({curve}), whose frames would come out dim and pale unless their tones are mapped, as by "
-            f"`ffmpeg -i IN -vf {_TONE_MAPPING} -fps_mode passthrough OUT.mp4`"
+            f"`ffmpeg -i IN -vf {_TONE_MAPPING} -fps_mode passthrough OUT.mp4` with an FFmpeg that has zscale"
         )
 
 
