@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from rl_prep.shards.shard import shard
     from rl_prep.sources.goal_pools import render_goal_pool
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Chunks",

@@ -41,6 +41,18 @@ def step_rows(episodes, alignment="from", frames=True):
     ]
 
 
+def gamengen_rows(episodes):
+    """An `into` table that is known by its columns, and so needs no option."""
+    rows = step_rows(episodes, "into")
+    return [
+        {"step_id" if name == "step" else name: value for name, value in row.items()} | {"health": 9} for row in rows
+    ]
+
+
+def write_gamengen(path, episodes):
+    return save_table(path / "steps.parquet", gamengen_rows(episodes))
+
+
 def write_into_table(path, episodes):
     return save_table(path / "steps.parquet", step_rows(episodes, "into"))
 

@@ -5,7 +5,6 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from rl_prep.core import names
 from rl_prep.core.arrays import Array
 from rl_prep.core.errors import DataError, OptionError
 from rl_prep.core.messages import count, listing
@@ -116,7 +115,7 @@ def _roles(chosen: EpisodeSet) -> dict[str, str]:
     """The columns of `action`, `reward` and `state`, where there are such."""
     roles = {role: chosen.find(role, "--scale") for role in ("action", "reward") if role in chosen.roles}
     numbers = [name for name, column in chosen.columns.items() if not column.texts]
-    state = "state" if "state" in numbers else names.main_state(numbers)
+    state = "state" if "state" in numbers and chosen.named_state is None else chosen.state
     return roles | ({"state": state} if state else {})
 
 

@@ -34,7 +34,8 @@ def path(text: str) -> Path:
     return as_path("A path", text)
 
 
-Out = Annotated[Path, typer.Option("--out", "--output", "-o", parser=path, help="The folder to write.")]
+_OUT = typer.Option("--out", "--output", "-o", parser=path, help="The folder to write.")
+Out = Annotated[Path, _OUT]
 AnyFolder = Annotated[Path, typer.Argument(parser=path, help="A store, a dataset or shards.")]
 
 app = typer.Typer(
@@ -69,10 +70,17 @@ def _done(out: Path) -> None:
 
 
 def _fetch(
-    source: Annotated[str, typer.Argument(help="A Hub id or URL, a folder or a file.")], out: Out, **options: Any
+    source: Annotated[str, typer.Argument(help="A Hub id or URL, a folder or a file.")],
+    out: Annotated[Path | None, _OUT] = None,
+    **options: Any,
 ) -> None:
     """Read episodes from the Hub or from disk into a store."""
-    _done(rl_prep.fetch(source, out, **options))
+    if options.pop("plan"):
+        print(rl_prep.fetch(source, out, plan=True, **options), end="")
+    elif out:
+        _done(rl_prep.fetch(source, out, **options))
+    else:
+        raise typer.BadParameter("Name the folder to write, or add --plan.", param_hint="'--out' / '-o'")
 
 
 def _builder(recipe: type[Recipe]) -> Callable[..., None]:

@@ -2,10 +2,11 @@
 
 import logging
 import re
+import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 from rich.cells import cell_len
@@ -119,6 +120,18 @@ def _lines(label: str, total: int, unit: str) -> Iterator[progress.Advance]:
     say(f"{label}: {meter.status()}", console=err)
 
 
+def _prompt(lines: list[str], answers: int) -> int | None:
+    say(lines[0], "Question: ", "bold yellow", err)
+    for line in lines[1:]:
+        say(line, console=err)
+    choices = [str(number) for number in range(1, answers + 1)]
+    with suppress(EOFError):
+        while typed := err.input(f"Type {' or '.join(choices)}, or only Enter to stop: ").strip():
+            if typed in choices:
+                return choices.index(typed)
+    return None
+
+
 @contextmanager
 def reporting() -> Iterator[None]:
     """Show the library's notes and progress while a command runs."""
@@ -126,9 +139,10 @@ def reporting() -> Iterator[None]:
     progress.logger.addHandler(handler)
     progress.logger.setLevel(logging.INFO)
     progress.display = _bar if err.is_terminal else _lines
+    progress.prompt = _prompt if err.file.isatty() and sys.stdin and sys.stdin.isatty() else None
     try:
         yield
     finally:
-        progress.display = None
+        progress.display = progress.prompt = None
         progress.logger.setLevel(level)
         progress.logger.removeHandler(handler)

@@ -25,6 +25,10 @@ class DataError(RlPrepError, ValueError):
     """The data cannot be used as it is, so running the same command again cannot help."""
 
 
+class Unanswered(DataError):
+    """A fact about the data is not known. The finished work is kept for the run that states it."""
+
+
 class FolderError(RlPrepError):
     """A folder cannot be opened or written."""
 

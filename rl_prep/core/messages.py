@@ -1,9 +1,10 @@
 """Wording of names, counts and sizes for messages."""
 
+import difflib
 import os
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
@@ -33,6 +34,13 @@ def listing(items: Iterable[object], most: int = 8) -> str:
     words = [str(item) for item in items]
     more = f" and {len(words) - most:,} more" if len(words) > most else ""
     return ", ".join(words[:most]) + more if words else "none"
+
+
+def near_matches(name: str, known: Collection[str], most: int = 60) -> str:
+    """A sentence that offers the known names, the likeliest first."""
+    near = difflib.get_close_matches(name, list(known), 3)
+    others = f"Give one of: {listing(known, most)}."
+    return f"Did you mean {' or '.join(map(repr, near))}? {others}" if near else others
 
 
 def count(number: int, noun: str) -> str:

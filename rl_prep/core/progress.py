@@ -1,8 +1,8 @@
 """What the library tells while it works: notes go to the `rl_prep` logger, progress to the CLI's display."""
 
 import logging
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from rl_prep.core.messages import printable
 
@@ -11,6 +11,8 @@ Display = Callable[[str, int, str], AbstractContextManager[Advance]]
 
 logger = logging.getLogger("rl_prep")
 display: Display | None = None
+# On a terminal: shows lines, and gives the place of the answer that is chosen from so many, or None.
+prompt: Callable[[list[str], int], int | None] | None = None
 
 
 def note(message: str) -> None:
@@ -19,6 +21,17 @@ def note(message: str) -> None:
 
 def warn(message: str) -> None:
     logger.warning("%s", printable(message))
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Only warnings are told meanwhile."""
+    level = logger.level
+    logger.setLevel(max(level, logging.WARNING))
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def track(label: str, total: int, unit: str) -> AbstractContextManager[Advance]:

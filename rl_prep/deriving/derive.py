@@ -56,7 +56,10 @@ def derive(store: StrPath, out: StrPath, **options: Any) -> Path:
                     job, engine if chosen.engine == "ray" and not chosen.table else Threads(1), parent, values, chosen
                 )
                 source, saved = parent.folder.manifest.source, chosen.saved()
-                job.finish(StoreManifest(format_version=2, source=source, options=saved, store=spec, parents=[pointer]))
+                version = max(2, parent.folder.manifest.format_version)
+                job.finish(
+                    StoreManifest(format_version=version, source=source, options=saved, store=spec, parents=[pointer])
+                )
     return out
 
 

@@ -13,7 +13,7 @@ from rl_prep.core.messages import listing, shape_text
 from rl_prep.core.ranges import Parts, spans
 from rl_prep.core.streams import Addresses, Stream, addresses_in
 from rl_prep.disk.folder import ListedFiles
-from rl_prep.disk.frame_files import BYTES, Arrays, Frames, open_frames
+from rl_prep.disk.frame_files import BYTES, Arrays, Frames, open_frames, turned
 from rl_prep.disk.images import BadFrame
 from rl_prep.disk.mapped import MappedRows
 from rl_prep.disk.pixels import fit
@@ -143,14 +143,15 @@ class Camera(Stream):
         """Each row's frame as [H, W, at least C] at its own size. Rows in order let a video be decoded in order."""
         done = 0
         for file, _, places in self._stretches(rows):
+            spec = file.spec
             try:
                 for frame in file.decode(places, self.channels):
-                    yield frame
+                    yield turned(frame, spec.flipped, spec.bgr) if spec.flipped or spec.bgr else frame
                     done += 1
             except BadFrame as problem:
                 raise DataError(
                     f"Cannot decode {self.name!r} at {self._episodes.place(int(rows[done]))}, from "
-                    f"{file.spec.source or file.spec.file}: {problem}. Repair the source, or build without that "
+                    f"{spec.source or spec.file}: {problem}. Repair the source, or build without that "
                     "episode (--exclude). `rl-prep verify` tells whether the store itself was damaged."
                 ) from None
 

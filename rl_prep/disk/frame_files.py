@@ -20,6 +20,12 @@ BYTES = np.dtype(np.uint8)
 _PLACE = np.dtype("<i8")
 
 
+def turned(frame: Array, flipped: bool, bgr: bool) -> Array:
+    """A frame [H, W, C] upside down, or with its red and blue swapped."""
+    channels = [2, 1, 0, *range(3, frame.shape[2])] if bgr and frame.shape[2] in (3, 4) else range(frame.shape[2])
+    return (frame[::-1] if flipped else frame).take(channels, 2)
+
+
 class Frames(ABC):
     """One file. A frame's place is its number in that file."""
 

@@ -15,7 +15,7 @@ from rl_prep.core.tasks import tick
 from rl_prep.disk.specs import Counts, LeftOut, MergeSpec, Origin, Spec, StoreSpec
 
 FORMAT = "rl-prep"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 WORK = ".rl-prep-unfinished"
 
@@ -110,6 +110,7 @@ class StoreManifest(_Manifest, kw_only=True, tag="store"):
     store: StoreSpec
     parents: list[Parent] = []  # noqa: RUF012
     merge: MergeSpec | None = None
+    mapping: Json = {}  # noqa: RUF012 (how a fetched store's source was read)
     left_out: list[LeftOut] = []  # noqa: RUF012
 
 

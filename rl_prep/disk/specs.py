@@ -53,6 +53,8 @@ class _FrameFile(Spec, kw_only=True, tag_field="kind"):
     file: str
     count: int
     source: str | None = None  # the source's file that the frames came from
+    flipped: bool = False  # whether its frames are turned upside down when they are decoded
+    bgr: bool = False  # and whether their red and blue are swapped
 
 
 class ArrayFile(_FrameFile, kw_only=True, tag="array"):
@@ -108,6 +110,7 @@ class Counts(Spec, kw_only=True):
 
 class StoreSpec(Counts, kw_only=True):
     roles: dict[str, str]  # the columns of `action` and `reward`, where there are any
+    state: str | None = None  # the main state, or "" for none, where that is not the column with the usual name
     columns: list[ColumnSpec]
     cameras: list[CameraSpec]
     # These, a column's `dimensions` and a video's `extents` only describe, and are no part of the fingerprint.
@@ -125,7 +128,9 @@ class StoreSpec(Counts, kw_only=True):
     @property
     def format_version(self) -> int:
         """The oldest version whose readers get it right."""
-        files = (file for camera in self.cameras for file in camera.files)
+        files = [file for camera in self.cameras for file in camera.files]
+        if self.state is not None or any(file.flipped or file.bgr for file in files):
+            return 3
         is_turned = any(isinstance(file, VideoFile) and file.orientation != 1 for file in files)
         is_new = "terminal" in self.roles or any(column.derived for column in self.columns)
         return 2 if is_turned or is_new or self.alignment not in ("into", "from") else 1

@@ -44,7 +44,7 @@ def _finest_tick(scratch: ScratchTable, columns: Sequence[str], parts: Sequence[
     finest = min(ticks.values(), default=None)
     for (part, name), tick in ticks.items():
         if finest and tick > finest and (np.abs(scratch.column(part, name)) > INT64_MAX // (tick // finest)).any():
-            raise NoType(f"its times in {scratch.unit_of(part).name} do not fit the finer unit of another file")
+            raise NoType(f"its times in {scratch.unit_of(part).file} do not fit the finer unit of another file")
     return finest
 
 
@@ -56,13 +56,13 @@ def column_type(scratch: ScratchTable, columns: Sequence[str], parts: Sequence[i
             file, form = scratch.files[part], scratch.form(part, column)
             if not form:
                 problem = file.dropped.get(column)
-                where = scratch.unit_of(part).name
+                where = scratch.unit_of(part).file
                 raise NoType(f"{problem} in {where}" if problem else f"it is missing from {where}")
             dtypes.add(form[0])
             kinds.add((form[1], column in file.texts))
             texts.update(file.texts.get(column, ()))
             if len(kinds) > 1:
-                raise NoType(f"it changes its shape or type in {scratch.unit_of(part).name}")
+                raise NoType(f"it changes its shape or type in {scratch.unit_of(part).file}")
     if problem := too_much_text(texts, columns[0]):
         raise NoType(problem)
     dtype, tick = _common_dtype(dtypes, _pieces(scratch, columns, parts)), _finest_tick(scratch, columns, parts)

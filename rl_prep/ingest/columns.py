@@ -7,23 +7,23 @@ from math import prod
 import msgspec
 import numpy as np
 
-from rl_prep.core import names
 from rl_prep.core.arrays import Array
 from rl_prep.core.errors import DataError
 from rl_prep.core.messages import listing
 from rl_prep.core.progress import note, warn
 from rl_prep.core.tasks import tick
+from rl_prep.disk.manifest import digest
 from rl_prep.disk.specs import ColumnFile, ColumnSpec
 from rl_prep.disk.workspace import Workspace
 from rl_prep.ingest.column_types import INT64_MAX, NoType, column_type, float32_ruins, were_integers
-from rl_prep.ingest.results import run_tasks
+from rl_prep.ingest.marks import ENDED
+from rl_prep.ingest.reading import Reading
 from rl_prep.ingest.rows import StoreRows
 from rl_prep.ingest.scratch import ScratchTable
 from rl_prep.jobs.engine import Threads
 from rl_prep.jobs.job import Job, Task
 from rl_prep.sources.account import leave_out
-from rl_prep.sources.readers.source import Source
-from rl_prep.sources.roles import FLAGS
+from rl_prep.sources.presets import has_crafter_columns
 
 FILE_BYTES = 1 << 30
 _CHUNK_BYTES = 16 << 20
@@ -37,24 +37,29 @@ class _Written(msgspec.Struct):
 
 
 class _ColumnWriter:
-    def __init__(self, source: Source, scratch: ScratchTable, rows: StoreRows) -> None:
-        self._source, self._layout, self._scratch, self._rows = source, source.reader.layout, scratch, rows
-        self._ranges = rows.ranges
+    def __init__(self, reading: Reading, scratch: ScratchTable, rows: StoreRows) -> None:
+        self._source, self._layout, self._scratch, self._rows = reading.source, reading.layout, scratch, rows
+        self._ranges, self._fillers = rows.ranges, rows.fillers
         self._next_columns = self._layout.next_columns if (rows.addresses >= rows.next_base).any() else {}
         self._ticks: dict[str, int | None] = {}
         self._parts = np.unique(scratch.parts.locate(rows.addresses % rows.next_base)[0]).tolist()
         self._padded: set[str | None] = {name for part in self._parts for name in scratch.files[part].padded}
-        self._padded |= {self._layout.action, *(self._layout.role(role) for role in ("reward", "discount", *FLAGS))}
+        self._padded |= {self._layout.action, self._layout.role("reward"), self._layout.role("discount")}
+        if not (rows.last_marks[rows.table["last_filler"]] & ENDED).any():  # else the flags come with the last states
+            self._padded.update(self._layout.flags)
+        if self._layout.mapping.last_row in ("state", "by-reward") and len(self._fillers):
+            self._padded.update(name for name in self._layout.shapes if name.startswith(("action", "discount")))
 
     def _has_filler(self, name: str) -> bool:
         """Whether the column's value on a row without an action is no data."""
         layout = self._layout
         lacks_last_state = bool(layout.next_columns) and name not in layout.next_columns
-        return name in self._padded or layout.pads_all_columns or lacks_last_state
+        pads_all = layout.mapping.first_row == "reset" and has_crafter_columns(layout.shapes)
+        return name in self._padded or pads_all or lacks_last_state
 
     def _leave_out(self, name: str, reason: str) -> None:
         layout = self._layout
-        if name in (layout.action, layout.role("reward"), names.main_state(layout.shapes)):
+        if name in (layout.action, layout.role("reward"), layout.state):
             raise DataError(f"Cannot store {name!r}: {reason}. Repair that file, or leave it out with --ignore.")
         leave_out("array", filter(None, (name, layout.next_columns.get(name))), reason, warning=True)
 
@@ -99,6 +104,11 @@ class _ColumnWriter:
                 if column and chosen.any():
                     read = partial(self._read, spec, codes, column)
                     values[chosen] = self._scratch.parts.take(read, addresses[chosen] % base, values[chosen])
+            fillers = self._fillers[slice(*self._fillers.searchsorted([first, first + len(values)]))] - first
+            if spec.name == self._layout.action:
+                values[fillers] = 0
+            elif spec.name == self._layout.role("reward"):
+                values[fillers] = np.where(np.isnan(values[fillers]), 0, values[fillers])
             yield first, values
 
     def write(self, number: int, spec: ColumnSpec, space: Workspace) -> _Written:
@@ -143,26 +153,29 @@ def _report_range(name: str, written: _Written) -> None:
 
 def _report_lacking_flags(scratch: ScratchTable) -> None:
     for flag in sorted({name for file in scratch.files for name in file.lacking}):
-        files = dict.fromkeys(scratch.units[file.unit].name for file in scratch.files if flag in file.lacking)
+        files = dict.fromkeys(scratch.units[file.unit].file for file in scratch.files if flag in file.lacking)
         note(f"The flag {flag!r} is missing from {listing(list(files), 4)}, and counts as false there.")
 
 
 def write_columns(
-    job: Job, source: Source, scratch: ScratchTable, rows: StoreRows, own_ids: bool, workers: int | None
+    job: Job, reading: Reading, scratch: ScratchTable, rows: StoreRows, own_ids: bool, key: str
 ) -> tuple[list[ColumnSpec], int | None]:
     """Gives the columns, and the number of actions if they are discrete."""
-    writer, layout = _ColumnWriter(source, scratch, rows), source.reader.layout
+    writer, layout = _ColumnWriter(reading, scratch, rows), reading.layout
     ids = layout.roles.get("episode", ()) if own_ids else ()
     left_out = {layout.role("step"), *layout.next_columns.values(), *ids}
     wanted = dict.fromkeys(name for name in (*layout.shapes, layout.action) if name and name not in left_out)
     _report_lacking_flags(scratch)
     specs = [spec for name in wanted if (spec := writer.spec(name))]
+    key = digest([key, rows.digest, [unit.file for unit in scratch.units]])
     tasks = [
-        Task(f"column-{number}", len(rows.ranges), partial(writer.write, number, spec))
+        Task(f"column-{number}", len(rows.ranges), partial(writer.write, number, spec), digest([key, spec]))
         for number, spec in enumerate(specs)
     ]
     # These tasks need the table of all runs, so they stay on this machine.
-    results = run_tasks(job, Threads(workers), "Writing columns", "values", tasks, _Written)
+    results = msgspec.convert(
+        job.run(Threads(reading.options.workers), "Writing columns", "values", tasks), list[_Written]
+    )
     num_actions = None
     for spec, written in zip(specs, results, strict=True):
         spec.files = written.files

@@ -12,10 +12,13 @@ from rl_prep.core.progress import track
 from rl_prep.core.ranges import spans
 from rl_prep.core.tasks import tick
 from rl_prep.disk import images
+from rl_prep.ingest import blocks
 from rl_prep.ingest.scratch import ScratchTable
 from rl_prep.jobs.engine import Engine
+from rl_prep.sources.episodes import Reader, Unit
 from rl_prep.sources.files.frames import as_frame
-from rl_prep.sources.readers.source import Reader, Unit
+from rl_prep.sources.layout import Layout
+from rl_prep.sources.paths import read_picture
 
 _CHUNK_BYTES = 8 << 20
 _UNKNOWN = 0  # the digest of a frame that cannot be read, which is reported if it is copied
@@ -31,14 +34,18 @@ def _frame_digest(frame: bytes | Array, channels: int, decode: bool) -> int:
     return xxhash.xxh3_64_intdigest(frame.tobytes(), seed=frame.shape[2])
 
 
-def _frame_digests(reader: Reader, unit: Unit, column: str, rows: Array, channels: int, decode: bool) -> Array:
+def _frame_digests(
+    reader: Reader, layout: Layout, unit: Unit, column: str, rows: Array, channels: int, decode: bool
+) -> Array:
     """For these ascending rows of a unit, a digest of the frame's bytes, or with `decode` of its pixels."""
-    digests, frames = np.full(len(rows), _UNKNOWN, np.uint64), enumerate(reader.frames(unit, column))
+    digests, frames = np.full(len(rows), _UNKNOWN, np.uint64), enumerate(blocks.frames(reader, layout, unit, column))
     for place, row in enumerate(rows.tolist()):
         value = next((value for at, value in frames if at == row), None)
         tick(1)
         try:
-            digests[place] = _frame_digest(as_frame(value, partial(reader.read_picture, unit)), channels, decode)
+            digests[place] = _frame_digest(
+                as_frame(value, partial(read_picture, reader.root, unit.file)), channels, decode
+            )
         except images.BadFrame:
             continue
     return digests
@@ -62,11 +69,11 @@ def _numbers_differ(recorded: Array, seen: Array) -> Array:
 class Comparer:
     """Compares the column `following` at the addresses `rows` with the column `own` at the addresses `others`."""
 
-    def __init__(self, reader: Reader, scratch: ScratchTable, engine: Engine) -> None:
-        self._reader, self._scratch, self._engine = reader, scratch, engine
+    def __init__(self, reader: Reader, layout: Layout, scratch: ScratchTable, engine: Engine) -> None:
+        self._reader, self._layout, self._scratch, self._engine = reader, layout, scratch, engine
 
     def differ(self, following: str, rows: Array, own: str, others: Array) -> Array:
-        compare = self._frames_differ if own in self._reader.layout.cameras else self._columns_differ
+        compare = self._frames_differ if own in self._layout.cameras else self._columns_differ
         return compare(following, rows, own, others) if len(rows) else np.zeros(0, bool)
 
     def _values(self, part: int, name: str, places: Array) -> Array | None:
@@ -105,13 +112,15 @@ class Comparer:
         units = starts.searchsorted(wanted, side="right") - 1
         for start, stop in spans(np.diff(units) != 0):
             unit, rows = self._scratch.units[units[start]], wanted[start:stop] - starts[units[start]]
-            work.append((partial(_frame_digests, self._reader, unit, column, rows, channels, decode), len(rows)))
+            work.append(
+                (partial(_frame_digests, self._reader, self._layout, unit, column, rows, channels, decode), len(rows))
+            )
         with track("Comparing frames" if len(wanted) > 1 else "", len(wanted) * (len(wanted) > 1), "frames") as advance:
             return np.concatenate(self._engine.map(work, advance))[places]
 
     def _frames_differ(self, following: str, rows: Array, own: str, others: Array) -> Array:
         """Only frames whose bytes differ are decoded."""
-        differ, channels = np.ones(len(rows), bool), self._reader.layout.channels.get(own, 3)
+        differ, channels = np.ones(len(rows), bool), self._layout.channels.get(own, 3)
         for decode in (False, True):
             if len(left := np.flatnonzero(differ)):
                 recorded = self._digests(following, rows[left], channels, decode)

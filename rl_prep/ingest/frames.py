@@ -1,8 +1,10 @@
 """The second pass of `fetch`: copying the frames of the rows that are kept, as they are."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import chain, groupby, islice
+from math import prod
 
 import msgspec
 import numpy as np
@@ -14,18 +16,22 @@ from rl_prep.core.ranges import spans
 from rl_prep.core.tasks import tick
 from rl_prep.disk import images
 from rl_prep.disk.camera import frame_runs
-from rl_prep.disk.frame_files import write_bounds
+from rl_prep.disk.frame_files import turned, write_bounds
+from rl_prep.disk.manifest import digest
 from rl_prep.disk.npy import load_array
 from rl_prep.disk.specs import ArrayFile, CameraSpec, FrameFile, ImagesFile
 from rl_prep.disk.workspace import SCRATCH, Workspace
-from rl_prep.ingest.results import run_tasks
+from rl_prep.ingest import blocks
+from rl_prep.ingest.reading import Reading
 from rl_prep.ingest.rows import StoreRows
 from rl_prep.ingest.scratch import ScratchTable
 from rl_prep.jobs.engine import Engine
 from rl_prep.jobs.job import Job, Task
-from rl_prep.sources.files.float_frames import white_of
-from rl_prep.sources.files.frames import as_frame
-from rl_prep.sources.readers.source import Reader, Source, Unit
+from rl_prep.sources.episodes import Reader, Unit
+from rl_prep.sources.files.float_frames import is_float, white_of
+from rl_prep.sources.files.frames import as_frame, first_value, is_path
+from rl_prep.sources.layout import Layout
+from rl_prep.sources.paths import read_picture
 
 FILE_BYTES = 256 << 20
 _MOST_SIZES = 16
@@ -40,19 +46,28 @@ class CopiedFrames(msgspec.Struct):
     shapes: list[tuple[int, ...]]  # some of the [C, H, W] that its frames have
 
 
-def _wanted_frames(reader: Reader, unit: Unit, column: str, wanted: Array, white: int) -> Iterator[Frame]:
-    values, position = reader.frames(unit, column), 0
-    channels = reader.layout.channels.get(column, 3)
+def frame_settings(layout: Layout) -> dict[str, bool]:
+    """Arrays are turned as they are copied. Images and videos keep their bytes, and are turned when they are decoded."""
+    return {"flipped": layout.mapping.flip, "bgr": layout.mapping.colors == "bgr"}
+
+
+def _wanted_frames(
+    reader: Reader, layout: Layout, unit: Unit, column: str, wanted: Array, white: int
+) -> Iterator[Frame]:
+    values, position = blocks.frames(reader, layout, unit, column), 0
+    channels = layout.channels.get(column, 3)
     for offset, length, episode, first_step in wanted.tolist():
         for _ in islice(values, offset - position):
             tick()
         for step in range(first_step, first_step + length):
             try:
-                frame = as_frame(next(values, None), partial(reader.read_picture, unit), white)
+                frame = as_frame(value := next(values, None), partial(read_picture, reader.root, unit.file), white)
+                if not isinstance(frame, bytes) and (layout.mapping.flip or layout.mapping.colors == "bgr"):
+                    frame = turned(frame.transpose(1, 2, 0), **frame_settings(layout)).transpose(2, 0, 1)
                 yield frame, (channels, *images.measure(frame)) if isinstance(frame, bytes) else frame.shape
             except images.BadFrame as problem:
                 raise DataError(
-                    f"{unit.name}: cannot decode the frame {column!r} at episode {episode}, step {step}: {problem}. "
+                    f"{str(value).removeprefix(f'{reader.root.folder}/') if is_path(value) else unit.file}: cannot decode the frame {column!r} at episode {episode}, step {step}: {problem}. "
                     "Repair it, or leave that episode out with --episodes."
                 ) from None
             tick(1)
@@ -83,18 +98,25 @@ def _write_file(space: Workspace, stem: str, source: str, frames: Iterator[Frame
 
 
 def _copy_frames(
-    reader: Reader, unit: Unit, column: str, span: tuple[int, int], white: int, stem: str, space: Workspace
+    reader: Reader,
+    layout: Layout,
+    unit: Unit,
+    column: str,
+    span: tuple[int, int],
+    white: int,
+    stem: str,
+    space: Workspace,
 ) -> list[CopiedFrames]:
     wanted = load_array(space.root / _WANTED_FILE)[slice(*span)]
     files: list[CopiedFrames] = []
-    frames = _wanted_frames(reader, unit, column, wanted, white)
+    frames = _wanted_frames(reader, layout, unit, column, wanted, white)
     for _, alike in groupby(frames, lambda frame: None if isinstance(frame[0], bytes) else frame[1]):
         while (first := next(alike, None)) is not None:
-            files.append(_write_file(space, f"{stem}-{len(files):03d}", unit.name, alike, first))  # noqa: B031
+            files.append(_write_file(space, f"{stem}-{len(files):03d}", unit.file, alike, first))  # noqa: B031
     return files
 
 
-def camera_spec(name: str, table: str, copies: Sequence[CopiedFrames]) -> CameraSpec:
+def camera_spec(name: str, table: str, copies: Sequence[CopiedFrames], layout: Layout) -> CameraSpec:
     shapes = sorted({shape for copy in copies for shape in copy.shapes})
     if len(channels := {shape[0] for shape in shapes}) > 1:
         raise DataError(
@@ -102,15 +124,42 @@ def camera_spec(name: str, table: str, copies: Sequence[CopiedFrames]) -> Camera
             "with --episodes."
         )
     sizes = [(height, width) for _, height, width in shapes[:_MOST_SIZES]]
-    return CameraSpec(name=name, channels=shapes[0][0], sizes=sizes, rows=table, files=[copy.file for copy in copies])
+    settings = frame_settings(layout)
+    files = [
+        own.file if isinstance(own.file, ArrayFile) else msgspec.structs.replace(own.file, **settings) for own in copies
+    ]
+    return CameraSpec(name=name, channels=shapes[0][0], sizes=sizes, rows=table, files=files)
+
+
+def expected_bytes(reading: Reading, scratch: ScratchTable, rows: StoreRows) -> int:
+    """An estimate of the store's size from the number of kept rows, and each camera's first frame."""
+    total, source, layout, unit = len(rows.ranges), reading.source, reading.layout, scratch.unit_of(0)
+    size = sum(source.files.sizes.get(name, 0) for name in reading.needed) if layout.videos else 0
+    size += total * sum(4 * prod(shape) for shape in layout.shapes.values())
+    for camera in (name for name in layout.cameras if name not in layout.videos):
+        if files := reading.pictures.get((0, camera)):
+            size += total * source.files.sizes.get(files[0] or "", 0)
+            continue
+        with suppress(images.BadFrame):  # reported with its episode and step if it is wanted
+            frame = as_frame(
+                first_value(reading.survey.rows[camera]), partial(read_picture, source.reader.root, unit.file)
+            )
+            size += total * (len(frame) if isinstance(frame, bytes) else frame.nbytes)
+    return size
+
+
+def _merged(wanted: Array) -> list[tuple[int, int]]:
+    """The rows of a unit that are wanted, whichever episodes they are in."""
+    starts, stops = wanted["offset"], wanted["offset"] + wanted["length"]
+    return [(int(starts[first]), int(stops[last - 1])) for first, last in spans(starts[1:] != stops[:-1])]
 
 
 def write_frames(
-    job: Job, engine: Engine, source: Source, scratch: ScratchTable, rows: StoreRows
+    job: Job, engine: Engine, reading: Reading, scratch: ScratchTable, rows: StoreRows, key: str
 ) -> dict[str, CameraSpec]:
     """The specs of the cameras that are not video. Their frames stay in the source's order, behind a table of rows."""
-    layout, episodes = source.reader.layout, rows.episodes
-    cameras = {name: number for number, name in enumerate(layout.cameras) if name not in source.clips}
+    reader, layout, episodes = reading.source.reader, reading.layout, rows.episodes
+    cameras = {name: number for number, name in enumerate(layout.cameras) if name not in layout.videos}
     if not cameras:
         return {}
     order = np.argsort(rows.addresses)
@@ -124,20 +173,29 @@ def write_frames(
     wanted["episode"], wanted["step"] = episodes.ids[places], first_rows[order] - episodes.starts[places]
     job.space.save(_WANTED_FILE, wanted)
     stretches = list(spans((np.diff(units) != 0) | (np.diff(is_next) != 0)))
-    tasks = []
+    tasks, pictures = [], list[str]()
     for name, number in cameras.items():
-        white = white_of(source.reader.frames(scratch.units[units[0]], name))
+        white = white_of(
+            blocks.frames(reader, layout, scratch.units[units[0]], name)
+            if is_float(first_value(reading.survey.rows[name]))
+            else ()
+        )
         for part, (start, stop) in enumerate(stretches):
             unit, column = scratch.units[units[start]], layout.next_columns[name] if is_next[start] else name
+            ranges = _merged(wanted[start:stop])
+            if files := reading.pictures.get((int(units[start]), column)):
+                pictures += (own for first, last in ranges for own in files[first:last] if own)
             call = partial(
-                _copy_frames, source.reader, unit, column, (start, stop), white, f"frames/{number}/{part:05d}"
+                _copy_frames, reader, layout, unit, column, (start, stop), white, f"frames/{number}/{part:05d}"
             )
-            tasks.append(Task(f"frames-{number}-stretch-{part}", int(wanted["length"][start:stop].sum()), call))
-    results = iter(run_tasks(job, engine, "Copying frames", "frames", tasks, list[CopiedFrames]))
+            inputs = digest([key, unit.file, unit.parts[0].id, column, ranges, frame_settings(layout)])
+            tasks.append(Task(f"frames-{number}-stretch-{part}", int(wanted["length"][start:stop].sum()), call, inputs))
+    reading.source.files.get(pictures)
+    results = iter(msgspec.convert(job.run(engine, "Copying frames", "frames", tasks), list[list[CopiedFrames]]))
     table = frame_runs(first_rows, first_frames, rows.lengths)
     return {
         name: camera_spec(
-            name, job.space.save(f"frames/{number}/rows.npy", table), [*chain(*islice(results, len(stretches)))]
+            name, job.space.save(f"frames/{number}/rows.npy", table), [*chain(*islice(results, len(stretches)))], layout
         )
         for name, number in cameras.items()
     }

@@ -17,12 +17,16 @@ import numpy as np
 from rl_prep.core.arrays import Array
 from rl_prep.core.ranges import Parts, view
 from rl_prep.core.tasks import tick
+from rl_prep.disk.manifest import digest
 from rl_prep.disk.system import map_file
 from rl_prep.disk.workspace import SCRATCH, Workspace
+from rl_prep.ingest import blocks as reading
+from rl_prep.ingest.marks import AFTER_GAP, ENDED, NO_ACTION, OPENS, STARTS
 from rl_prep.ingest.signals import Interpreter, Signals
 from rl_prep.ingest.texts import as_codes, is_text, too_much_text
 from rl_prep.jobs.job import Task
-from rl_prep.sources.readers.source import Reader, Unit
+from rl_prep.sources.episodes import Reader, Source, Unit
+from rl_prep.sources.layout import Layout
 
 _FILE_BYTES = 16 << 20
 _UNITS_A_TASK = 64
@@ -33,7 +37,7 @@ Form = tuple[np.dtype[Any], tuple[int, ...]]  # an array's type, and the shape o
 
 
 class ScratchFile(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """Arrays named `run:...`, `mark:...` and `column:...`, end to end, each from a multiple of 8 bytes.
+    """Arrays named `run:...`, `marks` and `column:...`, end to end, each from a multiple of 8 bytes.
 
     It holds rows of one unit. Small ones share a file on the disk, which saves a sync for each.
     """
@@ -50,18 +54,19 @@ class ScratchFile(msgspec.Struct, kw_only=True, omit_defaults=True):
     lacking: list[str] = []
     ticks: dict[str, int] = {}
     null_actions: bool = False
+    lacks_actions: bool = False  # whether any row has none
 
 
 def _size(values: Array) -> int:
     return values.nbytes + (sum(map(len, set(values.tolist()))) if is_text(values) else 0)
 
 
-def _gathered(reader: Reader, unit: Unit) -> Iterator[list[Signals]]:
-    interpreter, waiting, size = Interpreter(reader.layout, unit.name), [], 0
-    for block in reader.blocks(unit):
+def _gathered(reader: Reader, layout: Layout, unit: Unit) -> Iterator[list[Signals]]:
+    interpreter, waiting, size = Interpreter(layout, unit.file), [], 0
+    for block in reading.blocks(reader, layout, unit):
         tick()
         waiting.append(signals := interpreter.read(block))
-        size += 4096 + 32 * signals.rows + sum(map(_size, signals.columns.values()))
+        size += 4096 + 32 * len(signals.marks) + sum(map(_size, signals.columns.values()))
         if size > _FILE_BYTES:
             yield waiting
             waiting, size = [], 0
@@ -69,15 +74,15 @@ def _gathered(reader: Reader, unit: Unit) -> Iterator[list[Signals]]:
         yield waiting
 
 
-def _runs(keys: dict[str, Array], marks: dict[str, Array]) -> dict[str, Array]:
-    breaks = marks["starts"].copy()
+def _runs(keys: dict[str, Array], marks: Array) -> dict[str, Array]:
+    breaks = marks & (OPENS | STARTS | AFTER_GAP) > 0
     breaks[0] = True
-    breaks[1:] |= marks["ended"][:-1]
+    breaks[1:] |= marks[:-1] & ENDED > 0
     for name, values in keys.items():
         breaks[1:] |= np.diff(values) != 1 if name == "step" else values[1:] != values[:-1]
     firsts = np.flatnonzero(breaks)
     lengths = np.diff(firsts, append=len(breaks))
-    runs = {"length": lengths, "starts": marks["starts"][firsts], "ended": marks["ended"][firsts + lengths - 1]}
+    runs = {"length": lengths, "first": marks[firsts], "last": marks[firsts + lengths - 1]}
     return runs | {name: values[firsts] for name, values in keys.items()}
 
 
@@ -103,20 +108,16 @@ def _joined_columns(blocks: list[Signals]) -> tuple[dict[str, Array], dict[str, 
 
 
 def _packed(blocks: list[Signals], unit: int, file: str, offset: int) -> tuple[ScratchFile, bytes]:
-    def joined(group: str, name: str) -> Array:
-        return np.concatenate([getattr(block, group)[name] for block in blocks])
-
-    marks = {name: joined("marks", name) for name in blocks[0].marks}
-    runs = _runs({name: joined("keys", name) for name in blocks[0].keys}, marks)
+    marks = np.concatenate([block.marks for block in blocks])
+    runs = _runs({name: np.concatenate([block.keys[name] for block in blocks]) for name in blocks[0].keys}, marks)
     columns, texts, dropped = _joined_columns(blocks)
     arrays = {f"run:{name}": values for name, values in runs.items()}
-    arrays |= {f"mark:{name}": marks[name] for name in ("terminal", "no_action")}
-    arrays |= {f"column:{name}": values for name, values in columns.items()}
+    arrays |= {"marks": marks} | {f"column:{name}": values for name, values in columns.items()}
     packed = ScratchFile(
         file=file,
         offset=offset,
         unit=unit,
-        rows=len(marks["starts"]),
+        rows=len(marks),
         runs=len(runs["length"]),
         schema=json.dumps({name: [values.dtype.str, values.shape[1:]] for name, values in arrays.items()}),
         texts=texts,
@@ -125,13 +126,14 @@ def _packed(blocks: list[Signals], unit: int, file: str, offset: int) -> tuple[S
         lacking=sorted({name for block in blocks for name in block.lacking}),
         ticks={name: each for block in blocks for name, each in block.ticks.items()},
         null_actions=any(block.null_actions for block in blocks),
+        lacks_actions=bool((marks & NO_ACTION).any()),
     )
     return packed, b"".join(values.tobytes() + bytes(-values.nbytes % 8) for values in arrays.values())
 
 
-def _write_scratch(reader: Reader, units: Mapping[int, Unit], space: Workspace) -> list[ScratchFile]:
+def _write_scratch(reader: Reader, layout: Layout, units: Mapping[int, Unit], space: Workspace) -> list[ScratchFile]:
     files: list[ScratchFile] = []
-    waiting = ((number, blocks) for number, unit in units.items() for blocks in _gathered(reader, unit))
+    waiting = ((number, blocks) for number, unit in units.items() for blocks in _gathered(reader, layout, unit))
     while upcoming := next(waiting, None):
         name = f"{SCRATCH}steps/{min(units)}-{len(files)}"
         with space.create(name) as writer:
@@ -143,18 +145,23 @@ def _write_scratch(reader: Reader, units: Mapping[int, Unit], space: Workspace) 
     return files
 
 
-def scratch_tasks(reader: Reader, units: Mapping[int, Unit], sizes: Mapping[str, int]) -> list[Task]:
-    """A task for each of the numbered units. Where there are many, the small ones share tasks."""
+def scratch_tasks(source: Source, layout: Layout, units: Sequence[Unit], key: str) -> list[Task]:
+    """A task for each unit. Where there are many, the small ones share tasks."""
     shares: list[dict[int, Unit]] = []
     has_room = False
-    for number, unit in units.items():
-        small = len(units) > _UNITS_A_TASK and sizes.get(unit.name, 0) <= _SMALL_UNIT_BYTES
+    for number, unit in enumerate(units):
+        small = len(units) > _UNITS_A_TASK and source.files.sizes.get(unit.file, 0) <= _SMALL_UNIT_BYTES
         if not (small and has_room):
             shares.append({})
         shares[-1][number] = unit
         has_room = small and len(shares[-1]) < _UNITS_A_TASK
     return [
-        Task(f"steps-units-{min(share)}-{max(share)}", len(share), partial(_write_scratch, reader, share))
+        Task(
+            f"steps-{min(share)}",
+            len(share),
+            partial(_write_scratch, source.reader, layout, share),
+            digest([key, [(unit.file, [part.id for part in unit.parts]) for unit in share.values()]]),
+        )
         for share in shares
     ]
 
@@ -186,6 +193,7 @@ class ScratchTable:
         self.unit_starts = Parts(unit_rows.astype(np.int64).tolist()).starts
         self.parts = Parts([file.rows for file in self.files])
         self.rows = int(self.parts.starts[-1])
+        self.lacks_actions = any(file.lacks_actions for file in files)
 
     def unit_of(self, part: int) -> Unit:
         return self.units[int(self._unit_numbers[part])]
@@ -201,10 +209,18 @@ class ScratchTable:
     def column(self, part: int, name: str) -> Array:
         return self._array(part, f"column:{name}")
 
-    def mark(self, name: str, addresses: Array) -> Array:
-        return self.parts.take(
-            lambda part, rows: self._array(part, f"mark:{name}")[rows], addresses, np.empty(len(addresses), bool)
-        )
+    def marks(self, addresses: Array) -> Array:
+        out = np.empty(len(addresses), np.uint8)
+        return self.parts.take(lambda part, rows: self._array(part, "marks")[rows], addresses, out)
+
+    def numbers(self, name: str, addresses: Array, shape: tuple[int, ...] = ()) -> Array:
+        """Some rows of a column that has a role, as floats."""
+        out = np.empty((len(addresses), *shape))
+        return self.parts.take(lambda part, rows: self.column(part, name)[rows].reshape(-1, *shape), addresses, out)
+
+    def is_padded(self, name: str, addresses: Array) -> Array:
+        """Whether the column has nothing on each of these rows."""
+        return (self.marks(addresses) & NO_ACTION > 0) & any(name in file.padded for file in self.files)
 
     def runs(self) -> dict[str, Array]:
         """Every run's fields, with its `address` and its `unit`."""

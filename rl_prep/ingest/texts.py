@@ -25,7 +25,7 @@ def is_number(text: str) -> bool:
 def as_text(values: Array) -> Array | None:
     """With "" for null. None where something else is among the texts."""
     if is_declared_text(values):
-        return values
+        return np.array([value or "" for value in values.tolist()], values.dtype)
     if values.dtype.kind == "S":
         values = np.char.decode(values, "utf-8", "replace")
     texts = ["" if value is None else value for value in values.tolist()]

@@ -15,16 +15,18 @@ from rl_prep.core.progress import warn
 from rl_prep.disk import video
 from rl_prep.disk.camera import frame_runs
 from rl_prep.disk.images import BadFrame
+from rl_prep.disk.manifest import digest
 from rl_prep.disk.npy import load_array
 from rl_prep.disk.specs import EXTENTS_SUFFIX, CameraSpec, VideoFile
 from rl_prep.disk.workspace import Workspace
 from rl_prep.ingest.frames import CopiedFrames, camera_spec
-from rl_prep.ingest.results import run_tasks
+from rl_prep.ingest.reading import Reading
 from rl_prep.ingest.rows import StoreRows
+from rl_prep.ingest.scratch import ScratchTable
 from rl_prep.jobs.engine import Engine
 from rl_prep.jobs.job import Job, Task
+from rl_prep.sources.episodes import TimedClip
 from rl_prep.sources.places.root import Root
-from rl_prep.sources.readers.source import Clip, Source
 
 
 class _CopiedVideo(msgspec.Struct):
@@ -59,7 +61,7 @@ def _frame_at(times: Array, seconds: float) -> int:
     return int(((beyond[:-1] + beyond[1:]) / 2).searchsorted(seconds))
 
 
-def _first_frames(times: Array, clips: Mapping[int, Clip]) -> dict[int, int]:
+def _first_frames(times: Array, clips: Mapping[int, TimedClip]) -> dict[int, int]:
     """Where each episode of one video starts."""
     return {
         episode: clip.first_frame if clip.start is None else _frame_at(times, clip.start)
@@ -94,9 +96,8 @@ def _check_lengths(
     name: str,
     times: Array,
     firsts: Mapping[int, int],
-    clips: Mapping[int, Clip],
+    clips: Mapping[int, TimedClip],
     lengths: Mapping[int, int],
-    metadata: str,
 ) -> None:
     """Each episode of one video must fit before its own end, the next episode and the video's end."""
     ordered = sorted(firsts, key=firsts.__getitem__)
@@ -109,7 +110,7 @@ def _check_lengths(
             raise DataError(
                 f"The video is too short for episode {episode}: it has {lengths[episode]} rows, but only "
                 f"{max(room, 0)} frames in {name}. {cause}"
-                f"Repair the video or its times in {metadata}, or leave the episode out with --episodes."
+                f"Repair the video or its times in meta/episodes, or leave the episode out with --episodes."
             )
 
 
@@ -121,39 +122,98 @@ def _warn_of_unused_frames(camera: str, episodes: list[int]) -> None:
         )
 
 
-def _write_camera(job: Job, engine: Engine, source: Source, episodes: Episodes, camera: str) -> CameraSpec:
-    number, clips = source.reader.layout.cameras.index(camera), source.clips[camera]
-    lengths = dict(zip(episodes.ids.tolist(), episodes.lengths.tolist(), strict=True))
-    videos: dict[str, dict[int, Clip]] = {}
-    for episode in lengths:
-        videos.setdefault(clips[episode].file, {})[episode] = clips[episode]
+def _copies(
+    job: Job, engine: Engine, reading: Reading, camera: str, videos: Mapping[str, int], key: str
+) -> list[_CopiedVideo]:
+    """`videos` has an episode of each, for messages."""
+    number, files = reading.layout.cameras.index(camera), reading.source.files
     tasks = [
         Task(
             f"video-{number}-file-{part}",
-            source.files.sizes.get(name, 0),
-            partial(_copy, source.reader.root, name, min(inside), f"frames/{number}/{part:05d}"),
+            files.sizes.get(name, 0),
+            partial(_copy, files.root, name, episode, f"frames/{number}/{part:05d}"),
+            digest([key, name]),
         )
-        for part, (name, inside) in enumerate(videos.items())
+        for part, (name, episode) in enumerate(videos.items())
     ]
-    copies = run_tasks(job, engine, f"Copying {camera}", "B", tasks, _CopiedVideo)
-    frames: dict[int, int] = {}
-    gaps: list[str] = []
-    offset, longer, untrimmed = 0, [], source.lengths or lengths
+    return msgspec.convert(job.run(engine, f"Copying {camera}", "B", tasks), list[_CopiedVideo])
+
+
+def _times(job: Job, copy: _CopiedVideo) -> Array:
+    stamps = load_array(job.space.root / copy.file.index)["pts"]
+    return np.asarray((stamps - stamps[:1]) * copy.tick)
+
+
+def _by_clips(
+    job: Job, engine: Engine, reading: Reading, episodes: Episodes, camera: str, key: str
+) -> tuple[list[_CopiedVideo], Array]:
+    """Where the metadata says which stretch of a video each episode is."""
+    assert reading.source.clips
+    clips, lengths = (
+        reading.source.clips(camera),
+        dict(zip(episodes.ids.tolist(), episodes.lengths.tolist(), strict=True)),
+    )
+    videos: dict[str, dict[int, TimedClip]] = {}
+    for episode in lengths:
+        videos.setdefault(clips[episode].file, {})[episode] = clips[episode]
+    copies = _copies(job, engine, reading, camera, {name: min(inside) for name, inside in videos.items()}, key)
+    frames, gaps, offset, longer, untrimmed = dict[int, int](), list[str](), 0, [], reading.source.lengths or lengths
     for copy, (name, inside) in zip(copies, videos.items(), strict=True):
-        stamps = load_array(job.space.root / copy.file.index)["pts"]
-        times = (stamps - stamps[:1]) * copy.tick
-        firsts = _first_frames(times, inside)
-        _check_lengths(name, times, firsts, inside, lengths, source.metadata)
+        firsts = _first_frames(times := _times(job, copy), inside)
+        _check_lengths(name, times, firsts, inside, lengths)
         gaps += _gaps(times, firsts, lengths)
         frames |= {episode: offset + first for episode, first in firsts.items()}
         offset += copy.file.count
         longer += [episode for episode in inside if clips[episode].whole_file and copy.file.count > untrimmed[episode]]
     _warn_of_gaps(camera, gaps)
     _warn_of_unused_frames(camera, longer)
-    table = frame_runs(episodes.starts, np.array([frames[episode] for episode in lengths]), episodes.lengths)
-    files = [CopiedFrames(copy.file, [(3, *copy.size)]) for copy in copies]
-    return camera_spec(camera, job.space.save(f"frames/{number}/rows.npy", table), files)
+    return copies, frame_runs(episodes.starts, np.array([frames[episode] for episode in lengths]), episodes.lengths)
 
 
-def write_videos(job: Job, engine: Engine, source: Source, rows: StoreRows) -> dict[str, CameraSpec]:
-    return {camera: _write_camera(job, engine, source, rows.episodes, camera) for camera in source.clips}
+def _by_rows(
+    job: Job, engine: Engine, reading: Reading, scratch: ScratchTable, rows: StoreRows, camera: str, key: str
+) -> tuple[list[_CopiedVideo], Array]:
+    """Where each row came with its video and its frame."""
+    numbers, frames = scratch.numbers(camera, rows.addresses, (2,)).astype(np.int64).T
+    starts, episodes = np.cumsum(rows.lengths) - rows.lengths, rows.episodes
+    ids = episodes.ids[episodes.stops.searchsorted(starts, side="right")].tolist()
+    videos = {number: id for number, id in zip(numbers.tolist(), ids, strict=True)}
+    copies = _copies(job, engine, reading, camera, {reading.source.videos[own]: id for own, id in videos.items()}, key)
+    offsets = dict(zip(videos, np.cumsum([0, *(copy.file.count for copy in copies)]).tolist(), strict=False))
+    gaps = []
+    for number, copy in zip(videos, copies, strict=True) if reading.layout.mapping.gaps != "end" else ():
+        own = np.flatnonzero(numbers == number)
+        gaps += _gaps(
+            _times(job, copy),
+            {ids[at]: frames[at] for at in own[::-1]},
+            dict(zip(episodes.ids, episodes.lengths, strict=True)),
+        )
+    _warn_of_gaps(camera, gaps)
+    return copies, frame_runs(starts, frames + [offsets[number] for number in numbers.tolist()], rows.lengths)
+
+
+def _common_rate(job: Job, copies: list[_CopiedVideo]) -> float | None:
+    intervals = (own for copy in copies if (own := np.diff(_times(job, copy))).any())
+    rates = sorted(round(float(1 / own[own <= 1.5 * np.median(own)].mean()), 3) for own in intervals)
+    if rates and rates[-1] > 1.05 * rates[0]:
+        warn(f"The videos have from {rates[0]:g} to {rates[-1]:g} frames a second, so no rate is kept without --fps.")
+        return None
+    return rates[len(rates) // 2] if rates else None
+
+
+def write_videos(
+    job: Job, engine: Engine, reading: Reading, scratch: ScratchTable, rows: StoreRows, key: str
+) -> tuple[dict[str, CameraSpec], float | None]:
+    """The specs of the cameras that are video, and their frame rate where the mapping has none."""
+    layout, specs, every = reading.layout, {}, []
+    for camera in layout.videos:
+        if camera in reading.source.filmed:
+            copies, table = _by_clips(job, engine, reading, rows.episodes, camera, key)
+        else:
+            copies, table = _by_rows(job, engine, reading, scratch, rows, camera, key)
+        name = job.space.save(f"frames/{layout.cameras.index(camera)}/rows.npy", table)
+        specs[camera] = camera_spec(
+            camera, name, [CopiedFrames(copy.file, [(3, *copy.size)]) for copy in copies], layout
+        )
+        every += copies
+    return specs, None if layout.mapping.fps or reading.source.filmed else _common_rate(job, every)

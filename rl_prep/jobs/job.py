@@ -25,7 +25,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from rl_prep.core.errors import DataError, FolderError, NoRoom, OptionError
+from rl_prep.core.errors import DataError, FolderError, NoRoom, OptionError, Unanswered
 from rl_prep.core.messages import count, size_text
 from rl_prep.core.progress import note, track, warn
 from rl_prep.disk.folder import size_faults
@@ -34,21 +34,27 @@ from rl_prep.disk.workspace import SCRATCH, Workspace, replacing
 from rl_prep.jobs.engine import Engine
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_ANY_JOB = "unanswered"  # an answer changes the options, so then only each task's own `inputs` say what is kept
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 
 @dataclass(frozen=True)
 class Task:
-    """`call(workspace)` writes files and returns a struct or plain values. They come back as JSON's types."""
+    """`call(workspace)` writes files and returns a struct or plain values. They come back as JSON's types.
+
+    The name stands for the files that it writes. Where a job runs one name in several ways, `inputs` tells them apart.
+    """
 
     name: str
     weight: int
     call: Callable[[Workspace], Any]
+    inputs: str = ""
 
 
 class _Receipt(msgspec.Struct):
     result: Any
     files: Listing
+    inputs: str = ""
 
 
 def _parsed(receipt: bytes) -> _Receipt:
@@ -59,7 +65,8 @@ def _perform(work: Path, task: Task) -> _Receipt:
     if not work.is_dir():
         raise FolderError(f"A worker cannot see {work.parent}. Put the output on a file system that all nodes share.")
     space = Workspace(work / "files")
-    receipt = json.dumps(msgspec.to_builtins(_Receipt(task.call(space), space.written))).encode()
+    (work / "receipts" / task.name).unlink(missing_ok=True)
+    receipt = json.dumps(msgspec.to_builtins(_Receipt(task.call(space), space.written, task.inputs))).encode()
     with replacing(work / "receipts" / task.name, sync=False) as file:
         file.write(receipt)
     return _parsed(receipt)
@@ -70,20 +77,22 @@ class Job:
         self.out, self.key = out, key
         self.work = out.absolute() / WORK
         self.space = Workspace(self.work / "files")
+        self._seen: set[str] = set()  # the tasks that this run has come to before
 
     def _receipt(self, task: Task) -> _Receipt | None:
         try:
             receipt = _parsed((self.work / "receipts" / task.name).read_bytes())
         except (FileNotFoundError, ValueError, msgspec.ValidationError):
             return None
-        return None if size_faults(self.space.root, receipt.files) else receipt
+        return None if receipt.inputs != task.inputs or size_faults(self.space.root, receipt.files) else receipt
 
     def run(self, engine: Engine, label: str, unit: str, tasks: Sequence[Task]) -> list[Any]:
         """The results of the tasks, of which only those without a receipt are run."""
         receipts = {task.name: receipt for task in tasks if (receipt := self._receipt(task))}
         left = [task for task in tasks if task.name not in receipts]
-        if receipts and label:
+        if receipts and label and self._seen.isdisjoint(receipts):
             note(f"{label}: keeping {count(len(receipts), 'finished task')} of {len(tasks):,} from an earlier run.")
+        self._seen.update(task.name for task in tasks)
         with track(label, sum(task.weight for task in left) if label else 0, unit) as advance:
             fresh = engine.map([(partial(_perform, self.work, task), task.weight) for task in left], advance)
         receipts.update(zip((task.name for task in left), fresh, strict=True))
@@ -156,17 +165,22 @@ class Job:
             )
         return not size_faults(self.out, manifest.files)
 
+    def mark(self, key: str) -> None:
+        with replacing(self.work / "job") as file:
+            file.write(key.encode())
+
     def begin(self, overwrite: bool) -> None:
         marker = self.work / "job"
-        if not marker.exists() or marker.read_text() != self.key:
+        owner = marker.read_text() if marker.exists() else None
+        if owner not in (self.key, _ANY_JOB):
             if self.has_work and not overwrite:
                 raise FolderError(
                     f"{self.out} holds unfinished work from another input or other options. Run that command again "
                     "to finish it, or add --overwrite to start afresh."
                 )
             self.clear()
-            with replacing(marker) as file:
-                file.write(self.key.encode())
+        if owner != self.key:
+            self.mark(self.key)
         for leftover in self.work.rglob(".*.tmp"):
             leftover.unlink(missing_ok=True)
 
@@ -248,6 +262,9 @@ def start_job(out: Path, key: str, overwrite: bool) -> Iterator[Job | None]:
             resumed = job.has_work
             try:
                 yield job
+            except Unanswered:
+                job.mark(_ANY_JOB)
+                raise
             except (DataError, OptionError, NoRoom) as error:
                 # The remedy is another input or option, for which these files would be of no use.
                 if isinstance(error, DataError) or not resumed:

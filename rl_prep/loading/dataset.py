@@ -167,7 +167,7 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
                 f"{self._batcher.dataset.folder.path} changed after the dataset was opened. Open it again."
             )
         vars(self).update(state)
-        if "_epochs" not in state:  # release 1 pickled a plain number
+        if "_epochs" not in state:  # release 0.1 pickled a plain number
             self.set_epoch(state["_epoch"])
 
 

@@ -10,7 +10,6 @@ from typing import ClassVar, Self
 import msgspec
 import numpy as np
 
-from rl_prep.core import names
 from rl_prep.core.arrays import Array
 from rl_prep.core.counts import SplitCounts
 from rl_prep.core.draws import Draws, Permutation, key
@@ -238,7 +237,7 @@ def observations(episodes: EpisodeSet, chosen: Iterable[str]) -> list[str]:
     found = list(dict.fromkeys(episodes.find(name, "--obs", cameras=True) for name in chosen)) or list(episodes.cameras)
     if found:
         return found
-    if state := names.main_state([name for name, column in episodes.columns.items() if not column.texts]):
+    if state := episodes.state:
         return [state]
     raise OptionError(
         "The store has no camera and no column of numbers with a usual name for the state. "

@@ -44,7 +44,7 @@ class ChunkSamples(Samples):
                 "The store has no actions, which chunks need. Fetch it again with --column action=NAME, or "
                 f"--column action=A,B to join several, from: {listing(columns, 100)}."
             )
-        state = names.main_state([name for name, column in columns.items() if not column.texts])
+        state = split.set.state
         states = [state] if state else []
         observing = replace(recipe, obs=recipe.obs or [*split.set.cameras, *states])
         super().__init__(observing, split, also_observed=states if recipe.relative else ())

@@ -5,7 +5,6 @@ from math import prod
 
 import numpy as np
 
-from rl_prep.core import names
 from rl_prep.core.arrays import Array, Json
 from rl_prep.core.messages import count, listing
 from rl_prep.report.findings import LEAVE_OUT, finding
@@ -22,7 +21,7 @@ _STILL_SHARE, _STILL_ROWS = 0.003, 3
 
 def _inputs(chosen: EpisodeSet) -> list[str]:
     """The actions, the main state, and the other observations that are few enough numbers to check one by one."""
-    found = [chosen.roles.get("action"), names.main_state(chosen.columns)]
+    found = [chosen.roles.get("action"), chosen.state]
     found += [name for name, column in chosen.columns.items() if name.lower().startswith("obs") and not column.derived]
     columns = ((name, chosen.columns[name]) for name in dict.fromkeys(found) if name)
     return [name for name, column in columns if not column.texts and 0 < prod(column.shape) <= MOST_DIMENSIONS]
@@ -116,7 +115,7 @@ def still_findings(chosen: EpisodeSet, train: Json, scanned: list[Scanned]) -> I
     """Episodes in which neither the main state nor any scanned camera moves."""
     watched = [name for name in scanned[0].views if name in chosen.cameras]
     still = np.array([all(episode.views[name].is_still for name in watched) for episode in scanned])
-    state = names.main_state(chosen.columns)
+    state = chosen.state
     if state and state in _inputs(chosen):
         tolerance = _STILL_SHARE * _spreads(train[state], "q01", "q99")
         if tolerance.any() or not chosen.cameras:  # a state that never varies says nothing of what a camera saw

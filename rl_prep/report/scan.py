@@ -9,7 +9,6 @@ from math import prod
 import numpy as np
 import xxhash
 
-from rl_prep.core import names
 from rl_prep.core.arrays import Array
 from rl_prep.core.progress import track
 from rl_prep.core.ranges import spans
@@ -111,7 +110,7 @@ def _hashed(chosen: EpisodeSet, state: str | None, cameras: list[str]) -> list[S
 
 @np.errstate(over="ignore", invalid="ignore")
 def _scan(chosen: EpisodeSet, cameras: list[str], start: int, stop: int) -> list[Scanned]:
-    episodes, state = chosen.episodes.where(np.arange(start, stop)), names.main_state(chosen.columns)
+    episodes, state = chosen.episodes.where(np.arange(start, stop)), chosen.state
     hashed, rows = _hashed(chosen, state, cameras), episodes.rows()
     frames = {name: chosen.cameras[name].decode(rows.locate(np.arange(len(rows)))[1]) for name in cameras}
     scanned = []

@@ -4,7 +4,6 @@ import msgspec
 import numpy as np
 
 from rl_prep.building.dataset import Dataset, open_dataset
-from rl_prep.core import names
 from rl_prep.core.arrays import Json
 from rl_prep.core.ids import ids_text
 from rl_prep.core.options import StrPath
@@ -15,7 +14,7 @@ from rl_prep.recipes.base import Recipe, Split
 from rl_prep.report.column_findings import column_findings, still_findings
 from rl_prep.report.duplicates import duplicate_findings
 from rl_prep.report.episode_table import episode_table
-from rl_prep.report.findings import alignment_findings, episode_findings
+from rl_prep.report.findings import episode_findings, reading_findings
 from rl_prep.report.histograms import column_histogram, histogram
 from rl_prep.report.scan import Scanned, scan
 from rl_prep.report.statistics import column_statistics
@@ -50,10 +49,10 @@ def _histograms(recipe: Recipe, train: Split, columns: Json) -> Json:
     return found | {name: histogram(values) for name, values in recipe.distributions(train).items()}
 
 
-def _findings(dataset: Dataset, columns: Json, scanned: list[Scanned]) -> Json:
+def _findings(dataset: Dataset, columns: Json, scanned: list[Scanned], frames: bool) -> Json:
     val = dataset.split("val").set if "val" in dataset.splits else None
     findings = [
-        *alignment_findings(dataset.store, np.isin(dataset.store.set.episodes.ids, dataset.set.episodes.ids)),
+        *reading_findings(dataset.store, np.isin(dataset.store.set.episodes.ids, dataset.set.episodes.ids), frames),
         *column_findings(dataset.set, val, columns),
         *still_findings(dataset.set, columns, scanned),
         *episode_findings(dataset, scanned),
@@ -105,13 +104,14 @@ def inspect(path: StrPath, *, frames: bool = True) -> Json:
         "parents": [str(parent.folder.path) for parent in dataset.store.parents],
         "fps": store.fps,
         "aligned_by": store.aligned_by,
+        "mapping": source.mapping if isinstance(source, StoreManifest) else {},
         "left_out": msgspec.to_builtins(source.left_out if isinstance(source, StoreManifest) else []),
         "val_episodes": dataset.val_ids.tolist(),
         "roles": dict(dataset.set.roles),
         "cameras": _cameras(dataset, scanned),
-        "state": names.main_state(dataset.set.columns),
+        "state": dataset.set.state,
         "columns": columns,
         "histograms": _histograms(dataset.recipe, train, columns),
         "episode_table": episode_table(dataset),
-        **_findings(dataset, columns, scanned),
+        **_findings(dataset, columns, scanned, frames),
     }

@@ -11,7 +11,6 @@ from math import prod
 
 import numpy as np
 
-from rl_prep.core import names
 from rl_prep.core.arrays import Array
 from rl_prep.core.ranges import Ranges
 from rl_prep.core.streams import Stream
@@ -28,23 +27,27 @@ _STATE_PART = re.compile("obs|state|qpos|qvel|position|velocit|orientation|joint
 _THUMB, _REACH = 32, 4
 
 
-def _sample(episodes: EpisodeSet, most: int) -> Array:
-    """Evenly spread stretches of rows t, for which all the rows at `_OFFSETS` have real actions."""
-    starts, stops = episodes.episodes.action_starts - _OFFSETS[0], episodes.episodes.action_stops - _OFFSETS[-1]
-    steps = Ranges(starts, np.maximum(stops - starts, 0))
+def spread_rows(steps: Ranges, most: int) -> Array:
+    """All of these rows, or evenly spread stretches of them."""
     if len(steps) <= most:
         return steps.locate(np.arange(len(steps)))[1]
     firsts = np.linspace(0, len(steps) - _STRETCH, most // _STRETCH).astype(np.int64)
     return steps.locate((firsts[:, None] + np.arange(_STRETCH)).reshape(-1))[1]
 
 
-def _numbers(column: Stream, rows: Array) -> Array:
+def _sample(episodes: EpisodeSet, most: int) -> Array:
+    """Rows t for which all the rows at `_OFFSETS` have real actions."""
+    starts, stops = episodes.episodes.action_starts - _OFFSETS[0], episodes.episodes.action_stops - _OFFSETS[-1]
+    return spread_rows(Ranges(starts, np.maximum(stops - starts, 0)), most)
+
+
+def numbers_of(column: Stream, rows: Array) -> Array:
     return column.take(rows).reshape(len(rows), -1)[:, :_MOST_INPUTS].astype(np.float64)
 
 
 def _actions(column: Stream, rows: Array) -> Array:
     """[offsets, steps, inputs]. A component with only a few values, such as a button's number, is one-hot."""
-    values = np.stack([_numbers(column, rows + offset) for offset in _OFFSETS])
+    values = np.stack([numbers_of(column, rows + offset) for offset in _OFFSETS])
     parts = np.split(values, values.shape[2], 2)
     kinds = [np.unique(part) for part in parts]
     most = min(_MOST_INPUTS // len(parts), len(rows) // 8)
@@ -86,7 +89,7 @@ def _verdict(actions: Array, before: Array, changes: Array) -> str | None:
     return None
 
 
-def _thumbs(camera: Camera, rows: Array) -> Iterator[Array]:
+def thumbs(camera: Camera, rows: Array) -> Iterator[Array]:
     for frame in camera.decode(rows):
         picks = [np.linspace(0, side - 1, 2 * _THUMB).astype(int) for side in frame.shape[:2]]
         pixels = frame.take(picks[0], 0).take(picks[1], 1)[:, :, : camera.channels].astype(np.float32)
@@ -105,15 +108,15 @@ def _shift(before: Array, after: Array) -> Array:
 def _motion(camera: Camera, rows: Array) -> Array:
     """How much the picture changes after each row, and how far it shifts across and down."""
     needed = np.union1d(rows, rows + 1)
-    thumbs = np.stack(list(_thumbs(camera, needed)))
-    before, after = (thumbs[needed.searchsorted(rows + ahead)] for ahead in (0, 1))
+    pictures = np.stack(list(thumbs(camera, needed)))
+    before, after = (pictures[needed.searchsorted(rows + ahead)] for ahead in (0, 1))
     size = np.log1p(np.abs(after - before).mean((1, 2)))
     return np.stack([size, _shift(before, after), _shift(before.mT, after.mT)], 1).astype(np.float64)
 
 
-def _states(episodes: EpisodeSet) -> list[Stream]:
+def state_columns(episodes: EpisodeSet) -> list[Stream]:
     """The main state, else the columns that are named like parts of one. Any other might be a copy of the action."""
-    main = names.main_state(episodes.columns)
+    main = episodes.state
     found = [main] if main else [name for name in episodes.columns if _STATE_PART.match(name.lower())]
     columns = (episodes.columns[name] for name in found[:_MOST_INPUTS] if "action" not in name.lower())
     return [column for column in columns if not column.texts and 0 < prod(column.shape) <= 4096]
@@ -124,8 +127,8 @@ def shown_alignment(episodes: EpisodeSet) -> str | None:
     if "action" not in episodes.roles or len(rows := _sample(episodes, _MOST_STEPS)) < _FEWEST_STEPS:
         return None
     action = episodes.columns[episodes.roles["action"]]
-    if states := _states(episodes):
-        before, after = (np.hstack([_numbers(state, rows + ahead) for state in states]) for ahead in (0, 1))
+    if states := state_columns(episodes):
+        before, after = (np.hstack([numbers_of(state, rows + ahead) for state in states]) for ahead in (0, 1))
         before, after = before[:, :_MOST_INPUTS], after[:, :_MOST_INPUTS]
         if verdict := _verdict(_actions(action, rows), before, after - before):
             return verdict

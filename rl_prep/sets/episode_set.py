@@ -27,6 +27,15 @@ class EpisodeSet:
     cameras: Mapping[str, "Camera"]
     roles: Mapping[str, str]  # the columns of `action` and `reward`, and of `terminal` if episodes go on after one
     fps: float | None = None
+    named_state: str | None = None  # as in `StoreSpec.state`
+
+    @cached_property
+    def state(self) -> str | None:
+        """The main state's column."""
+        numbers = [name for name, column in self.columns.items() if not column.texts]
+        if self.named_state is None:
+            return names.main_state(numbers)
+        return self.named_state if self.named_state in numbers else None
 
     @cached_property
     def streams(self) -> dict[str, Stream]:

@@ -1,7 +1,7 @@
 """`merge`: a store that points to several others, and holds their episodes one after another."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from rl_prep.core.errors import DataError, OptionError
@@ -57,6 +57,13 @@ def _fps(stores: Mapping[str, Store]) -> float | None:
     return next(iter(rates)) if len(rates) == 1 else None
 
 
+def _state(parents: Sequence[Store], streams: Mapping[str, list[str | None]]) -> str | None:
+    """As in `StoreSpec.state`: the stream that is the main state of all the stores."""
+    if all(parent.spec.state is None for parent in parents):
+        return None
+    return next((name for name, own in streams.items() if own == [parent.set.state for parent in parents]), "")
+
+
 def merge(
     stores: Iterable[StrPath], out: StrPath, *, rename: Mapping[str, str] | None = None, overwrite: bool = False
 ) -> Path:
@@ -89,6 +96,7 @@ def merge(
         num_actions=max(actions) or None,
         fingerprint=fingerprint,
         roles=roles,
+        state=_state(parents, streams),
         columns=[],
         cameras=[],
         fps=_fps(labelled),
@@ -98,7 +106,7 @@ def merge(
             source = Origin(name=listing(labelled), format="merged", fingerprint=fingerprint)
             job.finish(
                 StoreManifest(
-                    format_version=2,
+                    format_version=max(2, *(parent.folder.manifest.format_version for parent in parents)),
                     source=source,
                     options=options.saved(),
                     store=spec,

@@ -74,7 +74,7 @@ def _columns(files: ListedFiles, spec: StoreSpec) -> dict[str, Stream]:
 def open_set(files: ListedFiles, spec: StoreSpec) -> EpisodeSet:
     episodes = episodes_of(files.array(EPISODES_FILE), spec.alignment)
     cameras = {camera.name: Camera(files, camera, episodes) for camera in spec.cameras}
-    return EpisodeSet(episodes, spec.rows, _columns(files, spec), cameras, spec.roles, spec.fps)
+    return EpisodeSet(episodes, spec.rows, _columns(files, spec), cameras, spec.roles, spec.fps, spec.state)
 
 
 def open_store(folder: Folder) -> Store:

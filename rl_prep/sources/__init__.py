@@ -1,1 +1,1 @@
-"""Where episodes come from. Imports run down: formats, readers, places, files, then options and roles."""
+"""Where episodes come from, and what their parts mean. docs/architecture.md follows the data through it."""

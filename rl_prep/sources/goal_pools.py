@@ -37,7 +37,7 @@ def read_goal_pool(path: Path) -> dict[str, Array]:
         raise OptionError(f"The goal pool {path} does not exist. Give an .npz of named arrays, or a folder of images.")
     if path.is_dir():
         return {"image": _read_folder(path)}
-    with reading(str(path)), open_npz(path, path.name) as (arrays, _):
+    with reading(str(path)), open_npz(path, path.name) as (arrays, _, _):
         return {name: array[:] for name, array in arrays.items()}
 
 

@@ -1,6 +1,6 @@
 """Format version 1 opens, whole, in every release.
 
-The folders in format_v1/ were written by the first release, and expected.pt holds what it read from them and a loader
+The folders in format_v1/ were written by release 0.1, and expected.pt holds what it read from them and a loader
 state. Never write them again: a release that changes the format adds a folder beside this one.
 """
 

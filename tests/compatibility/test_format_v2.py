@@ -1,6 +1,6 @@
 """Format version 2 opens, whole, in every release.
 
-The folders in format_v2/ were written by the release that brought version 2, and expected*.pt hold what it read from
+The folders in format_v2/ were written by release 0.2, and expected*.pt hold what it read from
 them, and a loader state. Never write them again.
 """
 

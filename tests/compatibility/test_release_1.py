@@ -1,4 +1,4 @@
-"""Release 1 is the judge: the same calls must give the same keys, order, draws, tensor bytes and states.
+"""Release 0.1 is the judge: the same calls must give the same keys, order, draws, tensor bytes and states.
 
 release_1.json was recorded from commit a3d0e2f, by running this file as a script with tests/ and that commit's
 package on the path. A new case is recorded in the same way, never from later code.

@@ -114,7 +114,7 @@ CASES = {
     "videos, two cameras": (partial(videos, name="{c}/{e}.mp4", cameras=("front", "wrist")), {}),
     "videos, one table": (partial(videos, name="videos/episode_{e:03}.mp4", shared=True), {}),
     "videos, a table each": (write_video_tables, {}),
-    "videos, in folders": (partial(write_video_tables, table="take {}/steps.csv", video="take {}/screen.mp4"), {}),
+    "videos, in folders": (partial(write_video_tables, table="run {}/steps.csv", video="run {}/screen.mp4"), {}),
     "videos, a document each": (write_video_documents, {}),
     "one video": (one_video, FROM),
     "pictures": (write_pictures, {}),
@@ -124,6 +124,13 @@ CASES = {
     "donkey tub": (lambda path, _: write_tub(path), {}),
     "doom": (lambda *_: EXAMPLES / "doom", {}),
     "recorded crafter": (lambda *_: EXAMPLES / "crafter", {"max_episodes": 3}),
+}
+
+# The release skipped these flags on an episode's last state, although that is where the source sets them.
+FLAGS_ON_LAST_STATES = {
+    "ogbench": ["terminals"],
+    "stable-worldmodel": ["terminated"],
+    "rlds": ["is_last", "is_terminal"],
 }
 
 
@@ -156,6 +163,8 @@ def observe(case, work, columns=None):
 @pytest.mark.parametrize("case", CASES)
 def test_each_kind_of_source_gives_what_release_2_gave(case, tmp_path):
     expected = json.loads(RECORD.read_text())[case]
+    for flag in FLAGS_ON_LAST_STATES.get(case, ()):
+        del expected["columns"][flag]
     found = observe(case, tmp_path, list(expected["columns"]))
     assert found == expected
 

@@ -72,7 +72,7 @@ def test_a_reward_arrives_with_its_frame_in_either_alignment(format, tmp_path):
         assert everything(folder, Critic(oversample=False))["labels"].tolist() == [0, 0, 1, 1]
 
 
-@pytest.mark.parametrize("write", [writers.write_into_table, writers.write_npz])
+@pytest.mark.parametrize("write", [writers.write_gamengen, writers.write_npz])
 def test_the_function_gets_windows_in_order_and_each_frame_is_decoded_once(write, tmp_path, monkeypatch):
     store, seen, decoded = fetch(write(tmp_path / "source", make_episodes()), tmp_path / "store"), [], Counter()
     decode = images.decode

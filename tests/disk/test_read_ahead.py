@@ -9,7 +9,7 @@ import av
 import numpy as np
 import pytest
 from episodes import as_lists, encode, frame, make_episodes
-from writers import write_into_table, write_lerobot
+from writers import write_gamengen, write_lerobot
 
 from rl_prep import EpisodeDataset, Goals, Loader, Windows, fetch, merge, shard
 from rl_prep.core import compiled
@@ -85,7 +85,7 @@ def test_asking_stops_when_the_reading_does(monkeypatch):
 
 
 def test_exactly_the_frames_bytes_are_asked_for(store, tmp_path, asked, busy_disk):
-    images = fetch(write_into_table(tmp_path, make_episodes()), tmp_path / "images")
+    images = fetch(write_gamengen(tmp_path, make_episodes()), tmp_path / "images")
     bare, encoded = (lambda pixels: pixels.transpose(2, 0, 1).tobytes()), encode
     for path, options, stored, first in [  # the table lacks each episode's first state
         (store, {}, bare, 0),
@@ -132,7 +132,7 @@ def test_large_columns_and_ready_made_batches_are_asked_for(store, tmp_path, ask
 
 
 def test_the_loader_asks_before_it_gets_there(tmp_path, asked, busy_disk):
-    store = fetch(write_into_table(tmp_path, make_episodes([30])), tmp_path / "store")
+    store = fetch(write_gamengen(tmp_path, make_episodes([30])), tmp_path / "store")
     loader = Loader(EpisodeDataset(store, SINGLE), 1, shuffle=False, workers=1)
     asked.clear()
     list(loader)
@@ -142,7 +142,7 @@ def test_the_loader_asks_before_it_gets_there(tmp_path, asked, busy_disk):
 
 def test_asking_changes_no_batch(store, tmp_path, monkeypatch):
     both = merge(
-        [store, fetch(write_into_table(tmp_path, make_episodes()), tmp_path / "table")],
+        [store, fetch(write_gamengen(tmp_path, make_episodes()), tmp_path / "table")],
         tmp_path / "both",
         rename={"frame": "image"},
     )

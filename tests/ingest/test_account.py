@@ -54,9 +54,10 @@ def test_a_pattern_that_matches_nothing_is_a_warning(source, tmp_path, caplog):
 def test_a_file_of_bounds_beside_the_steps_is_an_error(tmp_path):
     save_table(tmp_path / "source/steps.parquet", {"state": [0.0, 1, 2, 3], "action": [0, 1, 0, 1]})
     np.save(tmp_path / "source/episode_ends.npy", [2, 4])
-    with pytest.raises(RlPrepError, match=r"episode_ends\.npy looks like the episodes' bounds.*--ignore"):
+    with pytest.raises(RlPrepError, match=r"(?s)episode_ends\.npy could be the episodes' bounds.*--ignore"):
         fetch(tmp_path / "source", tmp_path / "store")
-    assert len(everything(fetch(tmp_path / "source", tmp_path / "store", ignore="*.npy"))["index"]) == 4
+    store = fetch(tmp_path / "source", tmp_path / "store", ignore="*.npy", alignment="from")
+    assert len(everything(store)["index"]) == 4
 
 
 def test_matrices_and_depth_are_columns_whatever_their_first_values(tmp_path):
@@ -99,7 +100,7 @@ def test_a_file_name_that_is_not_utf_8_is_read(suffix, tmp_path):
     if suffix == b"csv":
         source.write_text("state,action\n" + "1,2\n" * 27)
     os.rename(source, os.fsencode(source.parent) + b"/r\xe9gime." + suffix)
-    store = fetch(source.parent, tmp_path / "store")
+    store = fetch(source.parent, tmp_path / "store", alignment="from")
     assert len(everything(store)["index"]) == 27
     run("inspect", store)
 
@@ -118,17 +119,10 @@ def as_release_1_wrote(store, **changes):
     return contents(store)
 
 
-@pytest.mark.parametrize(
-    ("changes", "what"),
-    [({}, None), ({"alignment": "into"}, "alignment"), ({"roles": {}}, "columns"), ({"cameras": []}, "cameras")],
-)
-def test_an_older_store_stands_unless_it_would_be_read_differently(changes, what, source, tmp_path, said):
+@pytest.mark.parametrize("changes", [{}, {"alignment": "into"}])
+def test_an_older_store_stands_however_it_would_be_read_today(changes, source, tmp_path, said):
     before = as_release_1_wrote(store := fetch(source, tmp_path / "out/store"), **changes)
-    if what:
-        with pytest.raises(RlPrepError, match=f"out of date.*{what}.*--overwrite"):
-            fetch(source, store)
-    else:
-        assert fetch(source, store) == store and "Nothing to do" in said()
+    assert fetch(source, store) == store and "Nothing to do" in said()
     assert contents(store) == before and list(store.parent.iterdir()) == [store]
 
 

@@ -9,18 +9,17 @@ import pytest
 
 from rl_prep import RlPrepError, fetch
 from rl_prep.disk.manifest import read_manifest
-from rl_prep.sources.formats import episode_tables
 
 STEPS = {"obs": [0.5, 1.5], "action": [1, 1]}
 
 
 @pytest.fixture
 def fetched(tmp_path):
-    def run(*tables, out="store", **options):
+    def run(*tables, out="store", alignment="into", **options):
         (tmp_path / "source").mkdir(exist_ok=True)
         for number, table in enumerate(tables):
             pq.write_table(pa.table(table), tmp_path / f"source/run{number}.parquet", compression="zstd")
-        store = read_manifest(fetch(tmp_path / "source", tmp_path / out, **options)).store
+        store = read_manifest(fetch(tmp_path / "source", tmp_path / out, alignment=alignment, **options)).store
         return store, {column.name: np.load(tmp_path / out / column.files[0].file) for column in store.columns}
 
     return run
@@ -31,10 +30,9 @@ def test_start_flags_start_episodes_and_keep_the_first_action(fetched):
     assert store.episodes == 2 and columns["action"].tolist() == [0, 1, 2, 3, 4]
 
 
-def test_an_id_that_goes_on_in_the_next_file_brings_a_warning_whose_remedy_works(fetched, said):
-    assert fetched(*[STEPS | {"episode": [0, 0]}] * 2)[0].episodes == 1
-    assert "goes on across files in 1 place, first from run0.parquet to run1.parquet" in said()
-    assert fetched(out="apart", column={"episode": "none"})[0].episodes == 2
+def test_files_that_each_say_episode_0_are_episodes_of_their_own(fetched):
+    assert fetched(*[STEPS | {"episode": [0, 0]}] * 3)[0].episodes == 3
+    assert fetched(out="joined", set="bounds=continued")[0].episodes == 1
 
 
 @pytest.mark.parametrize("ids", [["1.1", "1.10"], ["1.0", "1.1"], pa.array([2**63, 2**63 + 1], pa.uint64())])
@@ -130,24 +128,27 @@ def episode_table(last_states):
 
 
 @pytest.mark.parametrize("last_states", [[0, 0, 0, 0], [1, 1, 1, 1], [1, 0, 1, 0]])
-def test_episodes_read_at_once_equal_those_read_one_by_one(fetched, said, monkeypatch, last_states):
-    store, columns = fetched(episode_table(last_states))
+def test_episodes_read_at_once_equal_those_read_one_by_one(fetched, last_states):
+    table = pa.table(episode_table(last_states))
+    store, columns = fetched(table, alignment=None)
     assert store.episodes == 4 and len(columns["task"]) == 10 + sum(last_states)
-    assert "Leaving out done: one value for a whole episode" in said()
-    monkeypatch.setattr(episode_tables, "joined_episodes", lambda columns, layout: None)
-    assert fetched(out="slowly")[0] == store
+    assert columns["done"].sum() == 4
+    one_by_one = fetched(*(table[at : at + 1] for at in range(4)), out="slowly", alignment=None)[1]
+    assert {name: own.tolist() for name, own in one_by_one.items()} == {
+        name: columns[name].tolist() for name in columns
+    }
 
 
 def test_an_irregular_episode_in_a_later_batch_is_read_once(fetched, tmp_path):
     table = pa.table(episode_table([0] * 4) | {"x": [[1] * 3, [1], [1] * 2, [1] * 9]})
     (tmp_path / "source").mkdir()
     pq.write_table(table, tmp_path / "source/a.parquet", row_group_size=2)
-    assert fetched()[1]["actions"].tolist() == [0, 1, 2, 0, 0, 1, 0, 1, 2, 3]
+    assert fetched(alignment=None)[1]["actions"].tolist() == [0, 1, 2, 0, 0, 1, 0, 1, 2, 3]
 
 
 def test_episode_tables_take_their_columns_from_every_file(fetched, said):
     first = {"observations": [[0.5, 1.5]], "actions": [[1, 1]], "rewards": [[0, 1]]}
-    columns = fetched(first, first | {"terminated": [[False, True]], "x": [[1, 2]]})[1]
+    columns = fetched(first, first | {"terminated": [[False, True]], "x": [[1, 2]]}, alignment=None)[1]
     assert columns["terminated"].tolist() == [0, 0, 0, 1]
     text = said()
     assert "'terminated' is missing from run0.parquet" in text and "Leaving out x: it is missing from run0" in text

@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import random
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -14,9 +15,11 @@ from episodes import assert_same, encode, everything, frame, make_episodes, read
 from PIL import Image
 from writers import save_table, step_rows
 
-from rl_prep import EpisodeDataset, RlPrepError, Transitions, Windows, fetch
+import rl_prep
+from rl_prep import EpisodeDataset, RlPrepError, Transitions, Windows
 
 ROWS = step_rows(make_episodes(), "into")
+fetch = partial(rl_prep.fetch, alignment="into")
 
 
 def pixels(row):
@@ -247,7 +250,6 @@ def spoiled(place, **changes):
         (spoiled((5, 3), reward=float("nan")), "NaN or infinite at episode 5, step 3"),
         (spoiled((5, 0), reward=None), "NaN or infinite at episode 5, step 0"),
         (spoiled((5, 3), action=None), "action is null or NaN at episode 5, step 3"),
-        (spoiled((5, 10), action=None), "--alignment from"),
         (spoiled((5, 3), state=[1.0]), "'state'"),
         (ROWS[:2] + ROWS[3:], "episode 0 has a gap in its steps, where step 3 follows step 1"),
         (ROWS[:3] + ROWS[2:], "episode 0 has a repeat"),
@@ -257,7 +259,12 @@ def spoiled(place, **changes):
 def test_bad_rows_are_never_dropped_or_bridged(rows, message, tmp_path):
     with pytest.raises(RlPrepError, match=message):
         fetch(save_table(tmp_path / "table.parquet", rows), tmp_path / "store")
-    assert not (tmp_path / "store").exists()
+    assert not (tmp_path / "store/manifest.json").exists()
+
+
+def test_one_null_action_at_an_end_is_no_basis_for_the_alignment(tmp_path):
+    with pytest.raises(RlPrepError, match=r"(?s)--alignment from.*--alignment into"):
+        rl_prep.fetch(save_table(tmp_path / "table.parquet", spoiled((5, 10), action=None)), tmp_path / "store")
 
 
 def test_the_remedies_work(tmp_path, same_as_clean):

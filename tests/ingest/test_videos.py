@@ -127,7 +127,7 @@ def test_a_turned_video_is_upright(tmp_path, quarters, mirrored):
 
 def test_a_store_without_an_orientation_keeps_its_frames_as_stored(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(video, "orientation_of", lambda matrix: 1)  # as release 1 took every video
+        patch.setattr(video, "orientation_of", lambda matrix: 1)  # as release 0.1 took every video
         store = fetch(turned_source(tmp_path / "source", (90,)), tmp_path / "store")
     frames = shown(store)
     assert frames.shape == (3, 3, 32, 64) and np.abs(corners(frames) - CORNERS).max() < 8

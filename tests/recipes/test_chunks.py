@@ -186,15 +186,14 @@ def test_integer_actions_cannot_be_relative(store):
         EpisodeDataset(store, Chunks(relative="0"))
 
 
-def test_the_simulators_state_brings_a_warning(tmp_path, said):
+def test_robomimic_chunks_observe_the_robot_and_not_the_simulator(tmp_path, said):
     episode = Episode(0, [0.0] * 4, True)
-    arrays = {"states": episode.states, "obs/eef_pos": episode.states, "obs/front_image": episode.frames}
+    arrays = {"states": -episode.states, "obs/eef_pos": episode.states, "obs/front_image": episode.frames}
     arrays = {name: values[:-1] for name, values in arrays.items()} | {"actions": np.ones((4, 2))}
     source = save_hdf5(tmp_path / "demo.hdf5", {f"data/demo_0/{name}": values for name, values in arrays.items()})
-    store = fetch(source, tmp_path / "store")
-    build(store, tmp_path / "chosen", Chunks(obs=["front_image", "eef_pos"]))
-    assert "simulator's own state" not in said()
-    build(store, tmp_path / "default", Chunks())
+    batch = everything(fetch(source, tmp_path / "store"), Chunks())
+    assert batch["observations"][:, -1].tolist() == episode.states[:-1].tolist() and "simulator's" not in said()
+    build(fetch(source, tmp_path / "other", column="state=states"), tmp_path / "set", Chunks())
     assert "simulator's own state" in said()
 
 

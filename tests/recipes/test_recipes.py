@@ -41,7 +41,8 @@ def stored(folder, episodes, lacks):
 def table(tmp_path):
     def make(**columns):
         columns.setdefault("state", [float(row) for row in range(len(columns["episode"]))])
-        return fetch(save_table(tmp_path / "t.parquet", columns), tmp_path / "store", overwrite=True)
+        source, alignment = save_table(tmp_path / "t.parquet", columns), None if "next.reward" in columns else "into"
+        return fetch(source, tmp_path / "store", alignment=alignment, overwrite=True)
 
     return make
 
@@ -274,7 +275,8 @@ def test_time_stamps_can_keep_their_64_bits(tmp_path, said):
 
 
 def test_text_is_never_the_default_observation(tmp_path):
-    store = fetch(save_table(tmp_path / "t.parquet", {"state": ["open", "shut"], "action": [0, 1]}), tmp_path / "store")
+    source = save_table(tmp_path / "t.parquet", {"state": ["open", "shut"], "action": [0, 1]})
+    store = fetch(source, tmp_path / "store", column="state=state", alignment="into")
     with pytest.raises(RlPrepError, match=r"no column of numbers.*--obs"):
         everything(store)
     assert everything(store, Windows(0, obs="state"))["observations"].tolist() == [[0], [1]]

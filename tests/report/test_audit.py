@@ -58,7 +58,7 @@ def test_each_dimension_has_its_own_quantiles_and_histogram(faulty):
 def test_a_copy_is_found_in_a_source_of_another_alignment(tmp_path):
     episodes = make_episodes((6, 7, 8))
     first = fetch(write_npz(tmp_path / "npz", episodes[:2]), tmp_path / "first")
-    second = fetch(write_into_table(tmp_path, episodes[1:]), tmp_path / "second")
+    second = fetch(write_into_table(tmp_path, episodes[1:]), tmp_path / "second", alignment="into")
     summary = inspect(merge([first, second], tmp_path / "both"))
     places = {line["id"]: (line["source"], line["source_episode"]) for line in summary["episode_table"]}
     assert [places[id] for id in found(summary)["duplicate"]["episodes"]] == [("first", 1), ("second", 1)]

@@ -60,7 +60,7 @@ def test_each_planted_fault_is_found(tmp_path):
         rows[1, step]["frame"] = encode(frame(1, 2))
     rows[2, 13]["frame"] = encode(frame(3, 0))
     copy = [row | {"episode_id": 6} for (id, _), row in rows.items() if id == 5]
-    store = fetch(save_table(tmp_path / "t.parquet", [*rows.values(), *copy]), tmp_path / "store")
+    store = fetch(save_table(tmp_path / "t.parquet", [*rows.values(), *copy]), tmp_path / "store", alignment="into")
     findings = {finding["kind"]: finding for finding in inspect(store)["findings"]}
     assert {kind: finding["episodes"] for kind, finding in findings.items()} == {
         "nan": [0],
@@ -73,7 +73,7 @@ def test_each_planted_fault_is_found(tmp_path):
     }
     assert "episode 0, step 3" in findings["nan"]["message"] and findings["constant"]["columns"] == ["gravity"]
     assert "--trim-end 1" in findings["reset_frame"]["remedy"]
-    pair = fetch(tmp_path / "t.parquet", tmp_path / "pair", episodes="5,6")
+    pair = fetch(tmp_path / "t.parquet", tmp_path / "pair", episodes="5,6", alignment="into")
     assert "duplicate_across_split" in [
         finding["kind"]
         for finding in inspect(build(pair, tmp_path / "set", Windows(), val=0.5), "--no-frames")["findings"]
@@ -142,7 +142,7 @@ def test_verify_names_each_missing_cut_and_changed_file(store, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format_version": 1', '"format_version": 3', "Upgrade rl-prep"),
+        ('"format_version": 1', '"format_version": 4', "Upgrade rl-prep"),
         ('"from"', '"into"', "damaged or edited"),
         ("{", "", "damaged"),
     ],

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from writers import save_table
 
-from rl_prep import Transitions, fetch
+from rl_prep import RlPrepError, Transitions, fetch
 
 
 def walk(seed=0, reacts=0.0, smooth=0.0, delay=0, steps=60, episodes=4, moved=False):
@@ -35,7 +35,7 @@ def findings(store):
 
 def test_evidence_decides_where_the_source_cannot_tell(tmp_path, said):
     store = fetch(save_table(tmp_path / "t.parquet", walk()), tmp_path / "store")
-    assert account(store) == ("from", "evidence", "from") and "the data shows" in said()
+    assert account(store) == ("from", "evidence", "from") and "explains each change best" in said()
     batch = everything(store, Transitions())
     assert (batch["next_observations"] - batch["observations"] - 0.5 * batch["actions"]).abs().max() < 0.25
     assert "alignment" not in findings(store)
@@ -52,9 +52,9 @@ def test_the_user_and_the_format_stand_with_a_warning_and_a_finding(tmp_path, sa
 
 
 @pytest.mark.parametrize("rows", [walk(steps=8), walk(delay=1)], ids=["few rows", "a slow motor"])
-def test_without_clear_evidence_the_default_stands(rows, tmp_path, said):
-    assert account(fetch(save_table(tmp_path / "t.parquet", rows), tmp_path / "store")) == ("into", "default", None)
-    assert "The source cannot tell" in said()
+def test_without_clear_evidence_there_is_a_question(rows, tmp_path):
+    with pytest.raises(RlPrepError, match=r"(?s)from: .*into: .*--alignment from.*--alignment into"):
+        fetch(save_table(tmp_path / "t.parquet", rows), tmp_path / "store")
 
 
 @given(
@@ -67,7 +67,7 @@ def test_without_clear_evidence_the_default_stands(rows, tmp_path, said):
 def test_a_verdict_is_never_wrong(seed, reacts, smooth, steps, moved, tmp_path_factory):
     folder = tmp_path_factory.mktemp("walk")
     source = save_table(folder / "t.parquet", walk(seed, reacts * (1 - smooth), smooth, steps=steps, moved=moved))
-    assert account(fetch(source, folder / "store"))[2] in (None, "into" if moved else "from")
+    assert account(fetch(source, folder / "store", alignment="from"))[2] in (None, "into" if moved else "from")
 
 
 @pytest.mark.parametrize("moved", [False, True])

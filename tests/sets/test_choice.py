@@ -77,7 +77,7 @@ def test_text_and_a_floats_own_precision(tmp_path):
         row | {"task": ["pick the cube", "a > b"][row["episode_id"] % 2]} for row in step_rows(EPISODES, frames=False)
     ]
     table = {name: [row[name] for row in rows] for name in rows[0]} | {"gain": np.full(len(rows), 0.1, np.float32)}
-    store = fetch(save_table(tmp_path / "t.parquet", table), tmp_path / "store")
+    store = fetch(save_table(tmp_path / "t.parquet", table), tmp_path / "store", alignment="into")
     assert kept(store, where=['first(task) == "pick the cube"', "max(gain) == 0.1"]) == [0, 2, 4]
     assert (
         kept(store, where="first(task) == 'a > b'") == kept(store, where='last(task) != "pick the cube"') == [1, 3, 5]
@@ -109,8 +109,16 @@ def test_the_command_says_what_each_test_removed(store, tmp_path):
 )
 def test_a_choice_equals_a_store_of_only_those_episodes(recipe, tmp_path, monkeypatch):
     source, decoded, decode = write_into_table(tmp_path, EPISODES), Counter(), images.decode
-    chosen = build(fetch(source, tmp_path / "all"), tmp_path / "chosen", recipe, exclude=[1, 3], val=0.3, seed=2)
-    alone = build(fetch(source, tmp_path / "some", episodes="0,2,4,5"), tmp_path / "alone", recipe, val=0.3, seed=2)
+    chosen = build(
+        fetch(source, tmp_path / "all", alignment="into"), tmp_path / "chosen", recipe, exclude=[1, 3], val=0.3, seed=2
+    )
+    alone = build(
+        fetch(source, tmp_path / "some", episodes="0,2,4,5", alignment="into"),
+        tmp_path / "alone",
+        recipe,
+        val=0.3,
+        seed=2,
+    )
     monkeypatch.setattr(images, "decode", lambda data, *how: decoded.update([bytes(data)]) or decode(data, *how))
     compact = shard(chosen, tmp_path / "compact", compact=True, workers=1)
     assert len(decoded) == sum(decoded.values()) == 23 == sum(len(torch.load(file)) for file in compact.rglob("*.pt"))

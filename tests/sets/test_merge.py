@@ -124,7 +124,7 @@ def small(folder, name, episodes=1, steps=3, fps=None, **arrays):
     for episode in range(episodes):
         own = {"image": [frame(episode, step) for step in range(steps + 1)], "actions": [len(name)] * steps}
         np.savez(source / f"episode_{episode}.npz", **(own | arrays))
-    return fetch(source, folder / name, fps=fps)
+    return fetch(source, folder / name, fps=fps, alignment="from")
 
 
 def test_derived_and_merged_stores_merge_and_many_files_read_alike(tmp_path):
@@ -170,7 +170,7 @@ def test_bad_merges(tmp_path, said):
         with pytest.raises(RlPrepError, match=message):
             merge(stores, tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
-    fetch(tmp_path / "a-source", first, trim_end=1, overwrite=True)
+    fetch(tmp_path / "a-source", first, alignment="from", trim_end=1, overwrite=True)
     with pytest.raises(RlPrepError, match="has changed since"):
         EpisodeDataset(merged)
 

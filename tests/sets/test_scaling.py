@@ -246,7 +246,7 @@ def test_bad_input_writes_nothing(folder, recipe, scales, message, request, tmp_
 
 def test_text_is_not_scaled(tmp_path):
     (tmp_path / "steps.csv").write_text("episode,step,state,action,task\n0,0,1.5,0,lift\n0,1,2.5,1,drop\n")
-    store = fetch(tmp_path / "steps.csv", tmp_path / "store")
+    store = fetch(tmp_path / "steps.csv", tmp_path / "store", alignment="into")
     assert "task" not in EpisodeDataset(store).statistics
     with pytest.raises(RlPrepError, match="holds text"):
         EpisodeDataset(store, Windows(scale={"task": "minmax"}))

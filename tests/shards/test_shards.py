@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 import torch
 from episodes import EXAMPLES, assert_same, contents, encode, everything, frame, make_episodes
-from writers import save_table, write_into_table, write_lerobot
+from writers import save_table, write_gamengen, write_lerobot
 
 from rl_prep import Critic, EpisodeDataset, Goals, Loader, RlPrepError, Transitions, Windows, build, fetch, shard
 from rl_prep.disk import decoder, images
@@ -70,7 +70,7 @@ def test_compact_shards_stand_alone_and_the_context_can_change(store, tmp_path):
     "options", [{"compact": True}, {}, {"max_samples": 2, "context": 2}, {"max_samples": 5, "context": 0}]
 )
 def test_each_frame_that_is_used_is_decoded_once(options, tmp_path, monkeypatch):
-    store, decoded = fetch(write_into_table(tmp_path, make_episodes()), tmp_path / "store"), Counter()
+    store, decoded = fetch(write_gamengen(tmp_path, make_episodes()), tmp_path / "store"), Counter()
     decode = images.decode
     monkeypatch.setattr(images, "decode", lambda data, *how: decoded.update([bytes(data)]) or decode(data, *how))
     out = shard(store, tmp_path / "out", workers=1, dtype="uint8", **options)

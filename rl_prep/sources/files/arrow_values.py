@@ -114,6 +114,10 @@ class ArrowArray:
     def __init__(self, column: pa.Array, shape: tuple[int, ...] | None = None) -> None:
         self._column, self._shape = column, shape
 
+    @property
+    def nbytes(self) -> int:
+        return int(self._column.nbytes)
+
     def __len__(self) -> int:
         return len(self._column)
 

@@ -13,6 +13,7 @@ from rl_prep.core.arrays import Array
 from rl_prep.core.messages import shape_text
 from rl_prep.disk import images
 from rl_prep.disk.images import BadFrame
+from rl_prep.sources.files.declared_text import is_declared_text
 from rl_prep.sources.files.float_frames import as_levels, is_float, white_of
 
 _FRAME_WORDS = re.compile("frame|image|img|pixel|rgb|screen|camera")
@@ -50,6 +51,8 @@ def first_value(sample: Array) -> Any:
 def is_camera(name: str, sample: Array) -> bool:
     """Judge a column by its first rows. The name only decides where the content leaves doubt."""
     first, named = first_value(sample), bool(_FRAME_WORDS.search(names.plain(name)))
+    if is_declared_text(sample):
+        return False
     if is_path(first) or any(encoded(value) for value in sample):
         return True
     if not isinstance(first, np.ndarray):
@@ -85,8 +88,8 @@ def are_float_frames(name: str, sample: Array) -> bool:
     return bool(named or (np.abs(levels - np.rint(levels)).max() < 1e-3 and not np.isin(sample, (0, 1)).all()))
 
 
-def is_depth(sample: Array) -> bool:
-    data = encoded(first_value(sample))
+def is_depth(value: Any) -> bool:
+    data = encoded(value)
     try:
         return data is not None and images.is_deep(images.header(data)[2])
     except BadFrame:

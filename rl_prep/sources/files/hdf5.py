@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import h5py
-import numpy as np
 
 from rl_prep.core.arrays import Array
 from rl_prep.core.errors import DataError
 from rl_prep.sources.files.limits import check_array
 from rl_prep.sources.files.npz import SINGLE_VALUE
 
-_DEEPEST, _MOST_ARRAYS = 8, 4096
+_DEEPEST, _MOST_ARRAYS = 8, 1 << 17
 
 
 def open_hdf5(path: Path) -> h5py.File:
@@ -90,11 +90,10 @@ def arrays_at(file: h5py.File, path: str) -> list[str]:
     return [name for name in below if not is_group(name)]
 
 
-def hdf5_number(file: h5py.File, key: str) -> float | None:
-    """The value of an attribute or an array at the top of a file, if it is one number."""
-    item = member(file, key) if key in list(file) else None
-    value = np.asarray(item[()] if isinstance(item, h5py.Dataset) and item.shape == () else file.attrs.get(key))
-    return float(value) if not value.shape and value.dtype.kind in "iuf" else None
+def single_value(file: h5py.File, key: str) -> Any:
+    """The value of an array without rows, or else of an attribute at the top of a file."""
+    item = member(file, key) if key.partition("/")[0] in list(file) else None
+    return item[()] if isinstance(item, h5py.Dataset) and item.shape == () else file.attrs.get(key)
 
 
 def names_in(file: h5py.File, group: str) -> list[str] | None:

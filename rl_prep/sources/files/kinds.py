@@ -11,7 +11,7 @@ _SUFFIXES = {
     "hdf5": "hdf5|h5|hdf",
     "npz": "npz",
     "tar": r"tar|tar\.gz|tgz",
-    "text": r"(csv|tsv|jsonl|ndjson|json)(\.(gz|bz2|zst|lz4))?|(?<=\d\.)catalog",  # the last is Donkey Car's
+    "text": r"(csv|tsv|jsonl|ndjson|json)(\.(gz|bz2|zst|lz4))?",
 }
 ARRAY_KINDS = ("hdf5", "npz")
 TABLE_KINDS = ("parquet", "arrow", "text")

@@ -50,6 +50,10 @@ class NpzArray:
         return self._read(0, self.nbytes).item()
 
 
+# The arrays that have rows, for each other member why it is not read, and those of them that are single values.
+Contents = tuple[dict[str, NpzArray], dict[str, str], dict[str, NpzArray]]
+
+
 def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
     return {member.filename.removesuffix(".npy"): member for member in archive.infolist() if not member.is_dir()}
 
@@ -67,30 +71,30 @@ def _why_unread(array: NpzArray) -> str | None:
     return None if array.shape else SINGLE_VALUE
 
 
+def _sorted_out(members: dict[str, NpzArray | None]) -> Contents:
+    reasons = {key: _why_unread(array) if array is not None else "not a NumPy array" for key, array in members.items()}
+    arrays = {key: array for key, array in members.items() if array is not None}
+    return (
+        {key: array for key, array in arrays.items() if not reasons[key]},
+        {key: reason for key, reason in reasons.items() if reason},
+        {key: array for key, array in arrays.items() if reasons[key] == SINGLE_VALUE},
+    )
+
+
 @contextmanager
-def open_npz(path: Path, name: str) -> Iterator[tuple[dict[str, NpzArray], dict[str, str]]]:
-    """The arrays that have rows, and for each other member why it is not read."""
+def open_npz(path: Path, name: str) -> Iterator[Contents]:
+    """An .npy file is taken as an .npz of one array."""
+    stored = path.stat().st_size
+    if name.lower().endswith(".npy"):
+        with open(path, "rb") as file:
+            yield _sorted_out({"array": NpzArray(file, name, stored)})
+        return
     with zipfile.ZipFile(path) as archive:
-        arrays, unread, stored = {}, {}, path.stat().st_size
-        for key, member in _members(archive).items():
-            if not member.filename.endswith(".npy"):
-                unread[key] = "not a NumPy array"
-                continue
-            stream = archive.open(member)
-            if member.file_size < _SMALL_BYTES:  # seeking in memory is far quicker
-                stream = io.BytesIO(stream.read(_SMALL_BYTES))
-            array = NpzArray(stream, f"{key!r} in {name}", stored)
-            if reason := _why_unread(array):
-                unread[key] = reason
-            else:
-                arrays[key] = array
-        yield arrays, unread
-
-
-def npz_number(path: Path, key: str) -> float | None:
-    """The value of a member that is one number."""
-    with zipfile.ZipFile(path) as archive:
-        if f"{key}.npy" not in archive.namelist():
-            return None
-        array = NpzArray(archive.open(f"{key}.npy"), f"{key!r} in {path.name}", path.stat().st_size)
-        return float(array.item()) if not array.shape and array.dtype.kind in "iuf" else None
+        members: dict[str, NpzArray | None] = dict.fromkeys(listed := _members(archive))
+        for key, member in listed.items():
+            if member.filename.endswith(".npy"):
+                stream = archive.open(member)
+                if member.file_size < _SMALL_BYTES:  # seeking in memory is far quicker
+                    stream = io.BytesIO(stream.read(_SMALL_BYTES))
+                members[key] = NpzArray(stream, f"{key!r} in {name}", stored)
+        yield _sorted_out(members)

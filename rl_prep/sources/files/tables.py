@@ -1,5 +1,6 @@
 """Parquet, Arrow and text files, all as streams of Arrow columns of bounded size."""
 
+import os
 from collections.abc import Callable, Collection, Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -26,10 +27,10 @@ def _record_batches(
 
     kind = kind_of_content(path) or kind_of_name(name)
     if kind == "tar":
-        from rl_prep.sources.files.tars import tar_batches  # it imports datasets
+        from rl_prep.sources.files.tars import tar_batches  # it imports pyarrow
 
         return tar_batches(path, name, wanted, most)
-    if kind == "text":
+    if kind == "text" or (not kind and name.lower().endswith(".txt")):
         return text_batches(path, name, wanted, text, most, remarks)
     return parquet_batches(path, name, wanted, most) if kind == "parquet" else arrow_batches(path, name, most)
 
@@ -65,6 +66,15 @@ def table_batches(
             )
             respelled = {column: values for leaf, values in found.items() if (column := own(leaf))}
             yield len(batch), respelled | {leaf: values for leaf, values in found.items() if own(leaf) == leaf}
+
+
+def column_names(path: Path, name: str) -> list[str]:
+    """Of a Parquet file, without reading a row."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    with reading(name), pa.OSFile(os.fsencode(path)) as file:
+        return list(pq.read_schema(file).names)
 
 
 def as_arrays(columns: Columns) -> dict[str, Array]:

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import filterfalse
 from pathlib import Path
 
 from charset_normalizer import from_bytes
@@ -16,39 +15,20 @@ from rl_prep.sources.files.limits import BATCH_BYTES, MOST_ROW_BYTES, check_expa
 WESTERN = "cp1252"
 _PACKINGS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", WESTERN]
-_BYTE_ORDER_MARK = re.compile(rb"\xff\xfe(\0\0)?|(\0\0)?\xfe\xff")
-_STRETCH = re.compile(rb"[\x80-\xff].{0,65536}[\x80-\xff]*", re.DOTALL)  # it never ends within a letter
-_PHRASE = re.compile(rb"[A-Za-z \x80-\xff]+")
-_MULTIBYTE = re.compile(rb"[\xc2-\xf4][\x80-\xbf]")
-_GAP = b" " * 8  # keeps a lone sign, as in 25 °C, from counting as a mess
+_MOST_MESS = 0.3  # by the library's measure, Western tables stay below this, and misread Cyrillic ones lie above
 _ROW_BYTES = 64  # about what a row takes during a fetch, however short its line is
 
 
 def _unknown(name: str, problem: str) -> DataError:
-    return DataError(f"{name} {problem}. Name its encoding, as in --encoding cp1251, or save it as UTF-8.")
-
-
-def _sample(data: bytes) -> tuple[bytes, bytes]:
-    """The bytes that tell the encoding: those that must read as prose, and those that only have to decode.
-
-    Numbers, JSON and base64 are left out, since they are no prose in any encoding. Multibyte characters are not
-    judged, since a sign such as ≠ looks more like prose when it is misread as three Western letters.
-    """
-    if mark := _BYTE_ORDER_MARK.match(data):
-        return mark[0], b""
-    if data.isascii() or not (stretch := _STRETCH.search(data)):
-        return b"", b""
-    found = _PHRASE.findall(data, max(stretch.start() - 64, 0), stretch.end())
-    phrases = [phrase for phrase in dict.fromkeys(found) if not phrase.isascii()]
-    return _GAP.join(filterfalse(_MULTIBYTE.search, phrases)) + _GAP, b" ".join(filter(_MULTIBYTE.search, phrases))
+    remedy = "Name its encoding, as in --encoding cp1252 for Western or cp1251 for Cyrillic text, or save it as UTF-8."
+    return DataError(f"{name} {problem}. {remedy}")
 
 
 def _encoding(data: bytes, name: str) -> str:
-    prose, rest = _sample(data)
-    found = from_bytes(
-        prose + rest, steps=1, chunk_size=len(prose), cp_isolation=_ENCODINGS, preemptive_behaviour=False
-    ).best()
-    if found is None:
+    # Not the library's best reading: by its measure a sign such as ≠ is tidier as three Western letters than in UTF-8.
+    readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=100, preemptive_behaviour=False)
+    found = min(readings, key=lambda reading: reading.encoding == WESTERN, default=None)
+    if found is None or (found.encoding == WESTERN and found.chaos > _MOST_MESS):
         raise _unknown(name, "is not plainly UTF-8, UTF-16 or Western Windows text")
     return found.encoding
 
@@ -73,7 +53,7 @@ class TextFile:
         self._path, self.name, self._stored = path, name, path.stat().st_size
         self.is_one_piece = self._stored < 3 * BATCH_BYTES and path.suffix not in _PACKINGS
         self._content = path.read_bytes() if self.is_one_piece else None
-        evidence = self._scan() if self._content is None else self._content
+        evidence = self._scan()
         self.encoding = encoding or _encoding(evidence, name)
 
     def _blocks(self) -> Iterator[bytes]:

@@ -78,8 +78,9 @@ def _likeliest(head: list[str], name: str) -> tuple[int, str]:
 
 def _first_row(head: list[str], name: str, names: tuple[str, ...]) -> tuple[int, str]:
     """The place and the separator of the first row, for --names. They replace a header that the file has."""
+    has_separator = any(delimiter in head[-1] for delimiter in _DELIMITERS)
     for place, line in enumerate(head):
-        splits = {delimiter: _cells(line, delimiter) for delimiter in reversed(_DELIMITERS)}
+        splits = {delimiter: _cells(line, delimiter) for delimiter in (_DELIMITERS[::-1] if has_separator else " ")}
         for delimiter, cells in splits.items():
             if any(cells) and len(cells) >= len(names) and not any(cells[len(names) :]):
                 return place + bool(_known(cells) and not _values(cells)), delimiter

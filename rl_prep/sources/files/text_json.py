@@ -89,6 +89,10 @@ def _cells(records: Sequence[Record], lines: Sequence[int], is_id: IsId) -> Cell
     return Cells(lines, {name: _column([record.get(name) for record in records], is_id(name)) for name in names})
 
 
+def as_columns(records: Sequence[Record]) -> dict[str, pa.Array]:
+    return _cells(records, (), lambda _: False).columns
+
+
 def _line_by_line(text: str, name: str, first: int, is_id: IsId) -> Cells:
     records = {}
     for number, line in enumerate(io.StringIO(text, newline=None), first):

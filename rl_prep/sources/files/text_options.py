@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from rl_prep.core import names
-from rl_prep.sources.options import FetchOptions
 from rl_prep.sources.roles import USUAL
 
 _USUAL_ROLES = {names.plain(name): role for role, usual in USUAL.items() for name in usual.split()}
@@ -23,11 +22,6 @@ class TextOptions:
     names: tuple[str, ...] = ()
     encoding: str | None = None
     roles: tuple[tuple[str, tuple[str, ...]], ...] = ()  # from --column
-
-    @classmethod
-    def of(cls, options: FetchOptions) -> "TextOptions":
-        roles = tuple((role, tuple(chosen)) for role, chosen in options.roles.items())
-        return cls(options.decimal, tuple(options.names or ()), options.encoding, roles)
 
     def role(self, column: str) -> str | None:
         for role, chosen in self.roles:

@@ -1,1 +1,1 @@
-"""What the arrays mean: a file for each format, listed in `registry`."""
+"""Each format lists a source's parts and reads them, in the form that `episodes` defines. `registry` has them all."""

@@ -2,29 +2,29 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection
 from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 
 from rl_prep.core.arrays import Json
 from rl_prep.core.errors import DataError, OptionError
-from rl_prep.core.messages import listing
+from rl_prep.core.messages import listing, natural
 from rl_prep.core.progress import warn
 from rl_prep.sources.account import leave_out
+from rl_prep.sources.episodes import TASK, Part, Source, TimedClip
 from rl_prep.sources.files.errors import reading
 from rl_prep.sources.files.kinds import kind_of_name
-from rl_prep.sources.files.tables import as_arrays, table_batches
+from rl_prep.sources.files.tables import as_arrays, column_names, table_batches
+from rl_prep.sources.formats.contents import Contents, nested_sets
 from rl_prep.sources.formats.lerobot_meta import INFO, Meta, refuse_v1, template_pattern
 from rl_prep.sources.formats.lerobot_videos import episode_clips, unusable_cameras, video_files
+from rl_prep.sources.formats.tables import StepTables, head
+from rl_prep.sources.mapping import Mapping
 from rl_prep.sources.options import FetchOptions
 from rl_prep.sources.places.base import Files
 from rl_prep.sources.places.splits import only_split
-from rl_prep.sources.readers.choose_layout import choose_layout
-from rl_prep.sources.readers.source import Source, Unit
-from rl_prep.sources.readers.survey import Survey, nested_sets
-from rl_prep.sources.readers.table_samples import head
-from rl_prep.sources.readers.tables import StepTable, pictures
+from rl_prep.sources.roles import likely_roles
 
 _V1_INFO = "meta_data/info.json"
 _V1_TABLE = re.compile(r"train/[^/]+\.arrow|data/train-[^/]+\.parquet")
@@ -96,22 +96,14 @@ def _with_moved_rows(files: Files, meta: Meta, tables: list[str], lengths: dict[
     return tables if len(found) == len(tables) else [name for name in present if name in found]
 
 
-def _account(source: Source, meta: Meta, columns: Collection[str]) -> None:
-    """Say which features and files the source does not use."""
-    files, videos = source.files, meta.videos
-    absent = [name for name in meta.features if name not in columns and name not in videos]
-    leave_out("array", absent, f"listed in {INFO}, but not in the tables")
-    unread = [name for name in videos if name not in source.clips]
-    leave_out("array", unread, "not among the chosen cameras", warning=False)
-    unread_files = (name for camera in unread for name in video_files(files, meta, camera))
-    leave_out("file", unread_files, "of a camera that is left out", warning=False)
-    if source.selected:
-        used = {*source.videos, *(unit.name for unit in source.units)}
-        own = [
-            *_all_tables(files, meta),
-            *(name for camera in source.clips for name in video_files(files, meta, camera)),
-        ]
-        leave_out("file", (name for name in own if name not in used), "of other episodes", warning=False)
+def _videos(files: Files, meta: Meta, clips: dict[str, dict[int, TimedClip]], tables: list[str]) -> list[str]:
+    """Those of these clips. The other videos and tables are left out on purpose."""
+    used = dict.fromkeys(clip.file for own in clips.values() for clip in own.values())
+    for camera in meta.videos:
+        reason = "of other episodes" if camera in clips else "of a camera that is left out"
+        leave_out("file", (name for name in video_files(files, meta, camera) if name not in used), reason, False)
+    leave_out("file", sorted(set(_all_tables(files, meta)).difference(tables), key=natural), "of other episodes", False)
+    return list(used)
 
 
 def _states(files: Files, name: str, *keys: str) -> bool:
@@ -129,8 +121,7 @@ def _is_v1(files: Files) -> bool:
     return not any(kind_of_name(name) for name in files.sizes if not name.startswith("meta_data/"))
 
 
-def recognises(survey: Survey) -> bool:
-    files = survey.files
+def _recognises(files: Files) -> bool:
     nested = any(name.endswith(f"/{INFO}") for name in files.sizes)
     return nested or _states(files, INFO, "codebase_version", "data_path") or _is_v1(files)
 
@@ -143,8 +134,10 @@ def _check_top_level(files: Files) -> None:
         raise nested_sets(files, nested, "LeRobot data set")
 
 
-def open_source(survey: Survey) -> Source:
-    files, options = survey.files, survey.options
+def open_source(contents: Contents) -> Source | None:
+    files, options = contents.files, contents.options
+    if not _recognises(files):
+        return None
     _check_top_level(files)
     files = files.at_tag(Meta(files).version)
     meta = Meta(files)
@@ -153,28 +146,30 @@ def open_source(survey: Survey) -> Source:
     chosen = np.array(ids)[options.choose(ids)].tolist()
     lengths = {episode: episodes[episode]["length"] for episode in chosen}
     tables = _tables(files, meta, episodes, chosen)
-    unusable = unusable_cameras(files, meta, options)
-    columns = head(files, tables[0])
-    with reading(tables[0]):
-        sample = as_arrays({name: values for name, values in columns.items() if name not in (*meta.videos, *unusable)})
-    usable = [name for name in meta.videos if name not in unusable]
-    layout = choose_layout(f"LeRobot {meta.version}", sample, options, alignment="from", videos=usable)
-    if not (ids_column := layout.role("episode")):
+    unusable, columns = unusable_cameras(files, meta, options), head(files, tables[0])
+    if not (ids_column := likely_roles(columns, options.roles).get("episode")):
         raise DataError(f"{tables[0]} has no episode_index. Name the column with --column episode=NAME.")
-    units = [Unit(name) for name in _with_moved_rows(files, meta, tables, lengths, ids_column)]
-    reader = StepTable(files.root, layout)
-    source = Source(
-        files,
-        reader,
-        units,
-        pictures(files, reader, units, sample),
+    tables = _with_moved_rows(files, meta, tables, lengths, ids_column[0])
+    absent = [name for name in meta.features if name not in columns and name not in meta.videos]
+    leave_out("array", absent if len(tables) == 1 else (), f"listed in {INFO}, but not in the tables")
+    clips = cache(partial(episode_clips, files, meta, episodes, chosen))
+    reader = StepTables(files.root, hidden=(*meta.videos, *unusable))
+    filmed = [name for name in meta.videos if name not in unusable]
+    stated = {"alignment": "from", "bounds": "marked", "gaps": "ignore", **({"fps": meta.fps} if meta.fps else {})}
+    return Source(
+        title=f"LeRobot {meta.version}",
+        files=files,
+        reader=reader,
+        look=reader.look,
+        parts=[Part(name, continues=True) for name in tables],
+        mapping=Mapping().offer(stated, "format", "LeRobot"),
+        listing=lambda part: column_names(files.root.path(part.file), part.file),
+        needs=lambda _, wanted: _videos(files, meta, {name: clips(name) for name in filmed if name in wanted}, tables),
         lengths=lengths,
-        metadata="meta/episodes",
-        clips={name: episode_clips(files, meta, name, episodes, chosen) for name in layout.cameras if name in usable},
-        texts={"task_index": meta.tasks()},
-        fps=meta.fps,
-        dimensions=meta.dimensions(layout.shapes),
-        selected=options.selects or len(chosen) < len(episodes),
+        omits_episodes=options.selects or len(chosen) < len(episodes),
+        clips=clips,
+        filmed=filmed,
+        texts={TASK: meta.tasks()},
+        dimensions=meta.dimensions(),
+        extras="",
     )
-    _account(source, meta, columns)
-    return source

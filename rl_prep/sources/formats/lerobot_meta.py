@@ -1,13 +1,13 @@
 """LeRobot's metadata, versions 2.0 to 3.0: its episodes, its tasks, and where their files are."""
 
 import json
-import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rl_prep.core.arrays import Json
 from rl_prep.core.errors import DataError
+from rl_prep.sources.files.arrays import as_rate
 from rl_prep.sources.files.errors import reading
 from rl_prep.sources.files.tables import whole_table
 from rl_prep.sources.places.base import Files
@@ -16,6 +16,10 @@ INFO = "meta/info.json"
 
 _FIELD = re.compile(r"\{(\w+)(?::(0?\d?d))?\}")
 _MOST_TASKS = 1_000_000
+_DATA_PATHS = (  # LeRobot's own defaults, before version 3 and since
+    "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
+    "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
+)
 
 
 def refuse_v1(label: str) -> DataError:
@@ -73,7 +77,7 @@ class Meta:
             self.joined = self.version.startswith("v3")  # whether a file holds many episodes
             self.features: dict[str, Json] = {name: dict(feature) for name, feature in self.info["features"].items()}
             self.videos = [name for name, feature in self.features.items() if feature.get("dtype") == "video"]
-            self.data_path = files.root.name(self.info["data_path"])
+            self.data_path = files.root.name(self.info.get("data_path") or _DATA_PATHS[self.joined])
             self.video_path = files.root.name(self.info.get("video_path") or ".")
 
     def _records(self, stem: str) -> list[Json]:
@@ -132,17 +136,11 @@ class Meta:
 
     @property
     def fps(self) -> float | None:
-        fps = self.info.get("fps")
-        return float(fps) if isinstance(fps, int | float) and 0 < fps < math.inf else None
+        return as_rate(self.info.get("fps"))
 
-    def dimensions(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, list[str]]:
-        """For the vectors that have a name for each component. Other features name their axes, or nothing."""
-        stated = {name: _flat_names(feature.get("names")) for name, feature in self.features.items()}
-        return {
-            name: stated[name]
-            for name, shape in shapes.items()
-            if stated.get(name) and (shape or (1,)) == (len(stated[name]),)
-        }
+    def dimensions(self) -> dict[str, Sequence[str]]:
+        """The features' names. They count only where there is one for each component, since some name their axes."""
+        return {name: _flat_names(feature.get("names")) for name, feature in self.features.items()}
 
     def is_depth(self, camera: str) -> bool:
         feature = self.features.get(camera, {})

@@ -6,10 +6,10 @@ from rl_prep.core.errors import DataError
 from rl_prep.core.messages import listing
 from rl_prep.disk.images import BadFrame
 from rl_prep.sources.account import leave_out
+from rl_prep.sources.episodes import TimedClip
 from rl_prep.sources.formats.lerobot_meta import Meta, template_pattern
 from rl_prep.sources.options import FetchOptions
 from rl_prep.sources.places.base import Files
-from rl_prep.sources.readers.source import Clip
 
 
 def video_files(files: Files, meta: Meta, camera: str) -> list[str]:
@@ -25,16 +25,17 @@ def unusable_cameras(files: Files, meta: Meta, options: FetchOptions) -> list[st
         if meta.features[name]["dtype"] == "video" and not video_files(files, meta, name)
     }
     problems |= {name: "holds depth, not RGB" for name in cameras if meta.is_depth(name)}
+    chosen = [names.match(asked, cameras) for asked in (*options.roles.get("frames", ()), *options.camera)]
     for name, problem in problems.items():
-        if name in [names.match(asked, cameras) for asked in options.cameras]:
+        if name in chosen:
             raise DataError(
                 f"The camera {name!r} {problem}. Give --camera one of: {listing(set(cameras) - set(problems))}."
             )
-        leave_out("array", [name], f"it {problem}", warning=not options.cameras)
+        leave_out("array", [name], f"it {problem}", warning=not chosen)
     return list(problems)
 
 
-def _counted_clips(files: Files, meta: Meta, camera: str, episodes: dict[int, Json]) -> dict[int, Clip]:
+def _counted_clips(files: Files, meta: Meta, camera: str, episodes: dict[int, Json]) -> dict[int, TimedClip]:
     """Without file numbers or times, the episodes must fill the videos exactly, one after another."""
     from rl_prep.disk import video  # av takes a while to import
 
@@ -47,7 +48,7 @@ def _counted_clips(files: Files, meta: Meta, camera: str, episodes: dict[int, Js
         except BadFrame as problem:
             raise DataError(f"Cannot read {name}: {problem}. Get the file again.") from None
         while used < frames and (entry := next(waiting, None)):
-            clips[entry[0]] = Clip(name, first_frame=used)
+            clips[entry[0]] = TimedClip(name, first_frame=used)
             used += entry[1]["length"]
         if used != frames:
             raise DataError(
@@ -71,8 +72,8 @@ def _check_overlap(meta: Meta, camera: str, episodes: dict[int, Json], chosen: l
 
 
 def episode_clips(
-    files: Files, meta: Meta, camera: str, episodes: dict[int, Json], chosen: list[int]
-) -> dict[int, Clip]:
+    files: Files, meta: Meta, episodes: dict[int, Json], chosen: list[int], camera: str
+) -> dict[int, TimedClip]:
     _check_overlap(meta, camera, episodes, chosen)
     clips = {}
     for episode in chosen:
@@ -81,7 +82,7 @@ def episode_clips(
         if name is None or (meta.joined and start is None):
             clips = _counted_clips(files, meta, camera, episodes)
             break
-        clips[episode] = Clip(name, start, record.get(f"videos/{camera}/to_timestamp"), whole_file=not meta.joined)
+        clips[episode] = TimedClip(name, start, record.get(f"videos/{camera}/to_timestamp"), whole_file=not meta.joined)
     for episode in chosen:
         if episode not in clips or not files.has(clips[episode].file):
             place = f" at {clips[episode].file}" if episode in clips else ""

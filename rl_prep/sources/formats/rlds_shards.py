@@ -2,23 +2,25 @@
 
 import posixpath
 import re
-from collections.abc import Collection, Iterator
-from itertools import groupby, islice
+from collections.abc import Collection, Sequence
+from itertools import islice
+from pathlib import Path
 
 import numpy as np
 
-from rl_prep.core.arrays import Array, Json
+from rl_prep.core.arrays import Json
 from rl_prep.core.errors import DataError, OptionError
+from rl_prep.core.ids import ids_text
 from rl_prep.core.messages import count, listing, natural
 from rl_prep.core.progress import note
 from rl_prep.sources.account import is_left_out, leave_out
+from rl_prep.sources.episodes import Part
 from rl_prep.sources.files.errors import reading
 from rl_prep.sources.files.kinds import kind_of_content, kind_of_name
 from rl_prep.sources.files.tfds.tfrecord import record_offsets
+from rl_prep.sources.formats.contents import nested_sets
 from rl_prep.sources.options import FetchOptions
 from rl_prep.sources.places.base import Files
-from rl_prep.sources.readers.source import Unit
-from rl_prep.sources.readers.survey import nested_sets
 
 FEATURES, INFO = "features.json", "dataset_info.json"
 
@@ -27,7 +29,6 @@ _SHARD = re.compile(r"[^/-]+-(?P<split>[^/]+)\.tfrecord-(?P<index>\d+)(-of-(?P<t
 _RECORDS = re.compile(r"\.tfrecord|\.(array_record|riegeli|parquet)-\d{5}")
 _VERSION = re.compile(r"(^|/)\d+\.\d+\.\d+/$")
 _VALIDATION = ("val", "validation", "valid", "dev")
-_UNIT_BYTES = 64 << 20  # a larger shard is shared among tasks
 
 Shards = dict[str, int | None]  # each file of a split, with the number of episodes that it is stated to hold
 
@@ -125,65 +126,44 @@ def choose_split(files: Files, folder: str, options: FetchOptions) -> Shards:
     return splits[split]
 
 
-def _offsets(files: Files, name: str, most: int | None = None) -> list[int]:
-    path = files.path(name)
+def _offsets(path: Path, name: str, most: int | None = None) -> list[int]:
     with reading(name):
         kind_of_content(path)  # names a Git LFS pointer
         return list(islice(record_offsets(path, name), most))
 
 
-def _lengths(files: Files, shards: Shards, options: FetchOptions) -> dict[str, int]:
-    """A shard whose length is not stated is counted, as long as more episodes are wanted."""
+def list_records(files: Files, shards: Shards, options: FetchOptions) -> list[Part]:
+    """An episode's id is its place in the split. Its part's place is its number in its shard, and the shard's length.
+
+    A shard whose length is not stated is counted, as long as more episodes are wanted.
+    """
     lengths: dict[str, int] = {}
     for name, stated in shards.items():
         if stated is None and options.episodes is None and sum(lengths.values()) >= (options.max_episodes or np.inf):
             break
-        lengths[name] = len(_offsets(files, name)) if stated is None else stated
-    return lengths
+        lengths[name] = len(_offsets(files.path(name), name)) if stated is None else stated
+    if (total := sum(lengths.values())) > max(sum(files.sizes.values()) // 16, 1 << 20):
+        raise DataError(f"{INFO} states {total:,} episodes, more than the files can hold. Correct shardLengths.")
+    places = enumerate((name, (number, length)) for name, length in lengths.items() for number in range(length))
+    parts = [Part(name, place, id) for id, (name, place) in places if not is_left_out("file", name)]
+    chosen = (parts[at].file for at in options.choose([part.id or 0 for part in parts]))
+    if lost := list(dict.fromkeys(name for name in chosen if name not in files.sizes)):
+        present = ids_text(part.id or 0 for part in parts if part.file in files.sizes)
+        other = f"fetch the episodes that are there with --episodes {present}" if present else "choose another --split"
+        raise DataError(
+            f"{files.label} lacks {count(len(lost), 'shard')} that {INFO} lists: {listing(lost, 3)}. Restore the files, "
+            f"or {other}."
+        )
+    return parts
 
 
-def _absent(files: Files, lost: list[str], present: Array) -> DataError:
-    runs = np.split(present, np.flatnonzero(np.diff(present) > 1) + 1)
-    spans = ",".join(f"{run[0]}-{run[-1]}" for run in runs[:20] if len(run))
-    other = f"fetch the episodes that are there with --episodes {spans}" if spans else "choose another --split"
-    return DataError(
-        f"{files.label} lacks {count(len(lost), 'shard')} that {INFO} lists: {listing(lost, 3)}. Restore the files, "
-        f"or {other}."
-    )
-
-
-def _chosen_records(files: Files, lengths: dict[str, int], options: FetchOptions) -> dict[str, list[tuple[int, int]]]:
-    """For each shard that is needed, its chosen episodes and their places in it."""
-    names, sizes = list(lengths), np.array(list(lengths.values()), np.int64)
-    firsts = np.cumsum(sizes) - sizes
-    if sizes.sum() > max(sum(files.sizes.values()) // 16, 1 << 24):
-        raise DataError(f"{INFO} states {sizes.sum():,} episodes, more than the files can hold. Correct shardLengths.")
-    shard_of = np.repeat(np.arange(len(names)), sizes)
-    ids = np.flatnonzero(np.array([not is_left_out("file", name) for name in names])[shard_of])
-    chosen: dict[str, list[tuple[int, int]]] = {}
-    for episode in ids[options.choose(ids)].tolist():
-        chosen.setdefault(names[shard_of[episode]], []).append((episode, episode - int(firsts[shard_of[episode]])))
-    if lost := [name for name in chosen if name not in files.sizes]:
-        raise _absent(files, lost, np.flatnonzero(np.array([name in files.sizes for name in names])[shard_of]))
-    return chosen
-
-
-def _shard_units(files: Files, name: str, stated: int, records: list[tuple[int, int]]) -> Iterator[Unit]:
-    """An episode's place is NUMBER@OFFSET. The headers are read only as far as the last chosen record."""
-    needed = records[-1][1] + 1
-    offsets = _offsets(files, name, needed if needed < stated else None)
-    if len(offsets) != needed:
+def offsets_of(path: Path, parts: Sequence[Part]) -> list[int]:
+    """Where some records of one shard start. The headers are read only as far as the last of them."""
+    name, (last, stated) = parts[-1].file, parts[-1].place
+    offsets = _offsets(path, name, last + 1 if last + 1 < stated else None)
+    if len(offsets) != last + 1:
         raise DataError(
             f"{name} has {count(len(offsets), 'record')}, but {INFO} states {stated:,}, so it is truncated or of "
             "another version. Get the file again, or correct shardLengths."
         )
-    for _, near in groupby(records, lambda record: offsets[record[1]] // _UNIT_BYTES):
-        yield Unit(name, tuple((episode, f"{place + 1}@{offsets[place]}") for episode, place in near))
-
-
-def choose_units(files: Files, shards: Shards, options: FetchOptions) -> list[Unit]:
-    """An episode's id is its place in the split. Only the shards of the chosen episodes are downloaded."""
-    lengths = _lengths(files, shards, options)
-    chosen = _chosen_records(files, lengths, options)
-    files.get(chosen)
-    return [unit for name, records in chosen.items() for unit in _shard_units(files, name, lengths[name], records)]
+    return [offsets[part.place[0]] for part in parts]

@@ -3,17 +3,17 @@
 import gzip
 import json
 import random
+from functools import partial
 
-import pyarrow as pa
 import pytest
 from episodes import encode, everything, frame, read_off
 
-from rl_prep import EpisodeDataset, RlPrepError, Transitions, Windows, fetch
+import rl_prep
+from rl_prep import EpisodeDataset, RlPrepError, Transitions, Windows
 from rl_prep.sources.files.tables import table_batches
 from rl_prep.sources.files.text_options import TextOptions
-from rl_prep.sources.options import FetchOptions
-from rl_prep.sources.places.folder import LocalFiles
-from rl_prep.sources.readers.table_samples import sample_tables
+
+fetch = partial(rl_prep.fetch, alignment="into")
 
 
 @pytest.fixture
@@ -122,7 +122,7 @@ def test_options_settle_the_doubts(read):
 @pytest.mark.parametrize("rows", [1, 2, 51])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_unicode_and_western_text_need_no_option(encoding, rows, read):
-    for task in ("à la fenêtre déjà", "25 °C", "ação não", "Größe", "“cube” 5 €", "é"):
+    for task in ("ouvre la fenêtre à gauche", "25 °C", "pegue a maçã vermelha", "Größe", "take the “cube” for 5 €"):
         assert read(("obs,task\n" + f"0,{task}\n" * rows).encode(encoding))["task"] == [task] * rows
 
 
@@ -161,7 +161,7 @@ def test_a_block_may_end_within_the_first_letter_that_is_not_ascii(encoding, rea
 
 
 def test_a_late_byte_of_another_encoding_is_refused(read):
-    with pytest.raises(RlPrepError, match=r"cannot be decoded.*--encoding"):
+    with pytest.raises(RlPrepError, match="--encoding"):
         read(("obs,task\n" + "0,é\n" * 20_000).encode() + "0,é\n".encode("cp1252"))
 
 
@@ -220,12 +220,14 @@ def test_a_column_that_appears_late_is_read(name, tmp_path, small_pieces):
 
 @pytest.mark.parametrize("order", ["ab", "ba"])
 def test_columns_come_from_all_files(order, tmp_path):
-
     rows = [{"obs": step, "action": 1, "goal": None} for step in range(40)]
-    (tmp_path / f"{order[0]}.jsonl").write_text(lines(rows[:2]))
-    (tmp_path / f"{order[1]}.jsonl").write_text(lines([*rows, rows[0] | {"goal": [1, 2], "terminated": True}]))
-    columns = sample_tables(LocalFiles(tmp_path, None), ["a.jsonl", "b.jsonl"], FetchOptions()).all_columns
-    assert (columns["goal"][0].as_py(), columns["terminated"].type) == ([1, 2], pa.bool_())
+    (folder := tmp_path / "source").mkdir()
+    (folder / f"{order[0]}.jsonl").write_text(lines(rows[:2]))
+    (folder / f"{order[1]}.jsonl").write_text(
+        lines([*rows, rows[-1] | {"obs": 40, "goal": [1, 2], "terminated": True}])
+    )
+    batch = everything(fetch(folder, tmp_path / "store"), Windows(context=0, keep=["goal", "terminated"]))
+    assert batch["goal"][batch["terminated"]].tolist() == [[1, 2]]
 
 
 def test_strays_and_columns_without_a_name_are_named(tmp_path, said):

@@ -43,7 +43,7 @@ def test_a_missing_chunk_is_named_or_filled(shard, settings, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("entry", "message"), [((10**7, 30), "shorter"), ((0, 2**40), "shorter"), ((0, 0), "shorter"), ((0, 10**5), "more")]
+    ("entry", "message"), [((10**7, 30), "shorter"), ((0, 2**40), "more"), ((0, 0), "shorter"), ((0, 10**5), "more")]
 )
 def test_a_false_index_is_refused_even_where_chunks_are_filled(entry, message, tmp_path):
     data = (file := save(tmp_path, index_codecs=[BytesCodec()], index_location="start")).read_bytes()

@@ -10,20 +10,16 @@ import writers
 from episodes import everything, make_episodes
 
 from rl_prep import RlPrepError, Transitions, Windows, fetch
-from rl_prep.sources.account import accounting
+from rl_prep.disk.manifest import read_manifest
 from rl_prep.sources.files.npz import open_npz
-from rl_prep.sources.formats.registry import read_source
-from rl_prep.sources.options import FetchOptions
-from rl_prep.sources.places.folder import LocalFiles
 
 EPISODE = {"obs": np.arange(8.0).reshape(4, 2), "action": np.array([1, 2, 3])}
 
 
 def opened(path, **options):
-    """The source, and the arrays that it leaves out."""
-    with accounting() as entries:
-        source = read_source(LocalFiles(path, None), FetchOptions(**options))
-    return source, {name for entry in entries if entry.kind == "array" for name in entry.names}
+    """The store's description, and the arrays that it leaves out."""
+    manifest = read_manifest(fetch(path, path.with_name(f"{path.name}-store"), **options))
+    return manifest.store, {name for entry in manifest.left_out if entry.kind == "array" for name in entry.names}
 
 
 @pytest.mark.parametrize("suffix", ["npz", "h5"])
@@ -46,7 +42,7 @@ def test_a_column_of_one_file_counts_in_any_order(having, tmp_path, said):
 
     store = fetch(write("flag", {"terminated": [False, False, True], "speed": np.ones(4)}), tmp_path / "store")
     assert everything(store, Transitions())["terminals"].nonzero().flatten().tolist() == [3 * having + 2]
-    assert "Only some of the episodes have terminated" in said() and "speed" in said()
+    assert "'terminated' is missing from" in said() and "speed" in said()
     for name, array in (("reward", np.ones(3)), ("image", np.zeros((4, 8, 8, 3), np.uint8))):
         with pytest.raises(RlPrepError, match=rf"episode_{1 - having}\.npz.* no '{name}'.*--column"):
             fetch(write(name, {name: array}), tmp_path / "other")
@@ -70,10 +66,10 @@ def test_numbered_files_with_end_flags_keep_their_numbers(tmp_path):
     for number in (1, 2, 3):
         arrays = {"observations": np.full((3, 2), float(number)), "actions": [0, 1, 2], "dones": [0, 0, 1]}
         writers.save_arrays(tmp_path / f"source/episode_{number}.npz", arrays)
-    batch = everything(fetch(tmp_path / "source", tmp_path / "one", episodes=1), Transitions())
+    batch = everything(fetch(tmp_path / "source", tmp_path / "one", episodes=1, alignment="from"), Transitions())
     assert set(batch["episode"].tolist()) == set(batch["observations"].flatten().tolist()) == {1}
     writers.save_arrays(tmp_path / "source/episode_3.npz", arrays | {"dones": [1, 0, 1]})
-    batch = everything(fetch(tmp_path / "source", tmp_path / "all"), Windows(context=0))
+    batch = everything(fetch(tmp_path / "source", tmp_path / "all", alignment="from"), Windows(context=0))
     assert batch["episode"].tolist() == [0, 0, 0, 1, 1, 1, 2, 3, 3]
 
 
@@ -120,28 +116,34 @@ def test_a_minari_episode_without_its_last_state_is_named(tmp_path, said):
         for name in ("episode_3/observations/observation", "episode_3/observations/pixels"):
             file[name] = file.pop(name)[:-1]
     fetch(source, tmp_path / "store")
-    assert "as many observations as actions in 1 episode (episode 3 of" in said()
+    assert "as many observations as actions in 1 episode (3)" in said()
 
 
 def test_aloha_and_maniskill_go_by_their_names(tmp_path, said):
     episodes = make_episodes()
-    store = fetch(writers.write_aloha(tmp_path / "aloha", episodes), tmp_path / "store")
+    store = fetch(writers.write_aloha(tmp_path / "aloha", episodes), tmp_path / "store", colors="rgb")
     oracle.check(everything(store, Windows(context=1)), oracle.windows(episodes, "last", 1), without=["rewards"])
-    assert "Format: ALOHA" in said() and "red and blue" in said() and "compress_len" in said()
-    assert opened(writers.write_maniskill(tmp_path / "mani", episodes))[0].reader.layout.format == "ManiSkill"
+    assert "Format: ALOHA" in said() and "compress_len" in said()
+    fetch(writers.write_maniskill(tmp_path / "mani", episodes), tmp_path / "other")
+    assert "Format: ManiSkill" in said()
 
 
 @pytest.mark.parametrize(("terminals", "inner"), [([0, 1, 1, 0, 1, 1], True), ([0, 0, 1, 0, 0, 1], False)])
 def test_terminals_in_runs_count_inside_their_episodes(terminals, inner, tmp_path):
-    arrays = {"observations": np.ones((6, 2)), "rewards": np.ones(6), "timeouts": [0, 0, 0, 1, 0, 0]}
+    arrays = {
+        "observations": np.ones((6, 2)),
+        "actions": np.ones(6),
+        "rewards": np.ones(6),
+        "timeouts": [0, 0, 0, 1, 0, 0],
+    }
     source, _ = opened(writers.save_hdf5(tmp_path / "maze.h5", arrays | {"terminals": terminals}))
-    assert source.reader.layout.inner_terminals == inner
+    assert ("terminal" in source.roles) == inner
 
 
 def test_npz_arrays_of_any_order_are_read_and_records_are_not(tmp_path):
     arrays = {"big": np.arange(6, dtype=">i2").reshape(3, 2), "text": np.array(["é", "bc"]), "turned": np.eye(2, 3).T}
     np.savez(tmp_path / "a.npz", **arrays, records=np.zeros(2, [("shape", "f4")]))
-    with open_npz(tmp_path / "a.npz", "a.npz") as (found, unread):
+    with open_npz(tmp_path / "a.npz", "a.npz") as (found, unread, _):
         read = {name: array[:].tolist() for name, array in found.items()}
     assert read == {name: array.tolist() for name, array in arrays.items()}
     assert list(unread) == ["records"]

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rl_prep import RlPrepError, Transitions, Windows, fetch
-from rl_prep.sources.readers.bounds import find_bounds
+from rl_prep.sources.offsets import find_bounds
 
 SPELLINGS = [
     "start flags",
@@ -59,7 +59,7 @@ def test_every_spelling_gives_the_same_bounds(spelling, steps, last):
     ],
 )
 def test_any_array_can_be_named_as_the_bounds(role, values, tmp_path):
-    store = fetched(tmp_path, STEPS | {"mine": values}, column={role: "mine"})
+    store = fetched(tmp_path, STEPS | {"mine": values}, column={role: "mine"}, alignment="from")
     assert steps_of(store) == [(0, 5, 1), (1, 6, 2), (10, 8, 11)]
 
 
@@ -86,12 +86,13 @@ def test_a_replay_buffer_keeps_its_steps_under_data(tmp_path):
     ],
 )
 def test_doubtful_bounds_are_refused_with_the_option(bounds, tmp_path):
-    with pytest.raises(RlPrepError, match=rf"a\.npz: '({'|'.join(bounds)})'.*--column episode_"):
+    with pytest.raises(RlPrepError, match=rf"(?s)a\.npz: '({'|'.join(bounds)})'.*--column episode_"):
         fetched(tmp_path, STEPS | bounds)
 
 
 def test_bounds_can_be_set_aside(tmp_path, said):
-    assert len(steps_of(fetched(tmp_path, STEPS | {"episode_ends": [2, 4]}, column={"episode_ends": None}))) == 4
+    store = fetched(tmp_path, STEPS | {"episode_ends": [2, 4]}, column={"episode_ends": None}, alignment="from")
+    assert len(steps_of(store)) == 4
     assert "Leaving out episode_ends" in said()
 
 
@@ -127,4 +128,4 @@ def test_ids_beside_bounds_name_the_episodes(tmp_path):
 
 def test_an_end_flag_that_the_bounds_pass_over_is_a_warning(tmp_path, said):
     fetched(tmp_path, STEPS | {"episode_ends": [3, 5], "dones": [1, 0, 1, 0, 1]})
-    assert "'dones' is set inside an episode, first on row 1" in said()
+    assert "An end flag is set inside 1 episode" in said()

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from episodes import encode, everything, frame, read_off
+from walks import make_walks
 from writers_pictures import save
 from writers_video import save_rows, save_video
 
@@ -71,7 +72,7 @@ def test_a_documents_text_is_the_task_and_texts_for_each_step_are_kept(film, sou
 
 @both
 def test_a_long_document_is_read_in_blocks(film, source, monkeypatch):
-    monkeypatch.setattr("rl_prep.sources.readers.footage.reader._BLOCK_ROWS", 2)
+    monkeypatch.setattr("rl_prep.sources.files.views.BATCH_BYTES", 32)
     film(source / "run_0", 0, 5)
     save_rows(source / "run_0.json", {"action": [[1], [2], [3], [4]], "state": [5, 6, 7, 8, 9], "t": [0, 1, 2, 3]})
     batch = everything(get(source), Transitions(obs="state"))
@@ -110,6 +111,64 @@ def test_a_nested_field_of_mixed_types_leaves_its_neighbours_alone(in_a_document
     rows = [{"action": 1, "mouse": mouse} for mouse in mice]
     film_pictures(source / "run", 0, 2)
     save_rows(source / ("run.json" if in_a_document else "run.jsonl"), {"steps": rows} if in_a_document else rows)
-    store = get(source)
+    store = get(source, alignment="from")
     assert values(store, "mouse.dy") == [2, 3] and values(store, "mouse.wheel.up") == [1, 0]
     assert [column(store, "mouse.dx").texts[code] for code in values(store, "mouse.dx")] == ["1.5", "far"]
+
+
+def shown_with(store):
+    """The step that each transition's frame shows, and its action."""
+    batch = everything(store, Transitions())
+    return [
+        (step, action)
+        for (_, step), action in zip(read_off(batch["observations"]), batch["actions"].tolist(), strict=True)
+    ]
+
+
+@both
+def test_the_data_beside_footage_may_show_into(film, source):
+    (walk,) = make_walks(lengths=[90])
+    film(source / "run", 0, 90)
+    save_rows(
+        source / "run.csv",
+        [
+            {"state": own.tolist(), "action": act.tolist()}
+            for own, act in zip(walk.states[1:], walk.actions, strict=True)
+        ],
+    )
+    assert shown_with(get(source))[0] == (0, walk.actions[1].tolist())
+
+
+@both
+def test_a_lost_row_shifts_no_other(film, source):
+    film(source / "run", 0, 8)
+    save_rows(source / "run.csv", [{"time": step / 30, "action": step} for step in range(8) if step != 3])
+    with pytest.raises(RlPrepError, match=r"(?s)has a gap after its first 3 rows.*--set gaps=end"):
+        get(source, alignment="from")
+    assert shown_with(get(source, alignment="from", set="gaps=end")) == [(step, step) for step in (0, 1, 4, 5, 6)]
+
+
+def test_rows_go_with_the_pictures_of_their_numbers(source):
+    film_pictures(source / "run", 0, 5)
+    save_rows(source / "run.csv", [{"frame_id": step, "action": step} for step in range(1, 5)])
+    batch = everything(get(source), Transitions())
+    assert [step for _, step in read_off(batch["next_observations"])] == batch["actions"].tolist() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("film", "line", "names"),
+    [(film_pictures, "run/{0}.png {1}", "image,action"), (film_video, "{0},{1}", "step,action")],
+)
+def test_a_text_file_that_could_be_the_actions_is_a_question(film, line, names, source):
+    film(source / "run", 0, 4)
+    save(source / "run.txt", "".join(line.format(step, step + 5) + "\n" for step in range(4)))
+    with pytest.raises(RlPrepError, match=r"(?s)run\.txt could be the actions.*--names \w+,action.*--ignore"):
+        get(source)
+    assert shown_with(get(source, names=names, alignment="from")) == [(0, 5), (1, 6), (2, 7)]
+
+
+@both
+def test_whole_numbers_written_as_text_are_integer_actions(film, source):
+    film(source / "run", 0, 3)
+    save_rows(source / "run.json", {"action": ["1", "2"]})
+    assert shown_with(store := get(source)) == [(0, 1), (1, 2)] and EpisodeDataset(store).num_actions == 3

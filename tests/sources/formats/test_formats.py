@@ -14,6 +14,7 @@ from writers_webdataset import write_webdataset
 from writers_zarr import write_zarr
 
 from rl_prep import Critic, EpisodeDataset, Goals, RlPrepError, Transitions, Windows, fetch
+from rl_prep.disk.manifest import read_manifest
 
 FORMATS = {
     "into table": (writers.write_into_table, "first"),
@@ -46,6 +47,7 @@ FORMATS = {
     "video with a document": (write_video_documents, None),
     "pictures": (write_pictures, None),
 }
+UNSTATED = dict.fromkeys(["into table", "webdataset"], {"alignment": "into"})
 
 
 @pytest.mark.parametrize("place", ["disk", "hub"])
@@ -54,7 +56,7 @@ def test_every_format_gives_the_same_batches(format, place, tmp_path, hub):
     (write, lacks), episodes = FORMATS[format], make_episodes()
     source = write(tmp_path / "source", episodes)
     hub.publish("lab/set", tmp_path / "source")
-    store = fetch(source if place == "disk" else "lab/set", tmp_path / "store")
+    store = fetch(source if place == "disk" else "lab/set", tmp_path / "store", **UNSTATED.get(format, {}))
     for actions in ("into", "from"):
         oracle.check(
             everything(store, Windows(context=3, actions=actions)), oracle.windows(episodes, lacks, 3, actions=actions)
@@ -69,9 +71,21 @@ def test_every_format_gives_the_same_batches(format, place, tmp_path, hub):
 
 
 @pytest.mark.parametrize("format", FORMATS)
+def test_a_plan_that_is_given_back_changes_nothing(format, tmp_path):
+    source, options = FORMATS[format][0](tmp_path / "source", make_episodes()), UNSTATED.get(format, {})
+    (tmp_path / "plan.toml").write_text(fetch(source, plan=True, **options))
+    stores = (
+        fetch(source, tmp_path / "guessed", **options),
+        fetch(source, tmp_path / "told", mapping=tmp_path / "plan.toml"),
+    )
+    assert len({read_manifest(store).store.fingerprint for store in stores}) == 1
+
+
+@pytest.mark.parametrize("format", FORMATS)
 def test_a_subset_keeps_its_ids(format, tmp_path):
     (write, lacks), episodes = FORMATS[format], make_episodes()
-    store = fetch(write(tmp_path / "source", episodes), tmp_path / "store", episodes="2,4-9", max_episodes=2)
+    options = {"episodes": "2,4-9", "max_episodes": 2, **UNSTATED.get(format, {})}
+    store = fetch(write(tmp_path / "source", episodes), tmp_path / "store", **options)
     oracle.check(everything(store, Windows(context=1)), oracle.windows([episodes[2], episodes[4]], lacks, 1))
 
 

@@ -9,10 +9,7 @@ from episodes import everything, frame, make_episodes, read_off
 from writers import CODECS, save_table, write_lerobot, write_video
 
 from rl_prep import EpisodeDataset, RlPrepError, Transitions, Windows, fetch, shard
-from rl_prep.sources.account import accounting
-from rl_prep.sources.formats.registry import read_source
-from rl_prep.sources.options import FetchOptions
-from rl_prep.sources.places.folder import LocalFiles
+from rl_prep.disk.manifest import read_manifest
 
 FRONT = "observation.images.front"
 
@@ -178,10 +175,6 @@ def test_a_playlist_is_no_video(tmp_path):
         fetch(source, tmp_path / "store")
 
 
-def opened(source, **options):
-    return read_source(LocalFiles(source, None), FetchOptions.of(options))
-
-
 @pytest.mark.parametrize(
     ("stated", "names"),
     [
@@ -197,18 +190,19 @@ def opened(source, **options):
 def test_the_frame_rate_and_the_names_of_dimensions(stated, names, tmp_path):
     source = write_lerobot(tmp_path / "source", make_episodes([2]), codec=None)
     edit_info(source, lambda info: info["features"].update({"observation.state": {"names": stated}}))
-    read = opened(source)
-    assert read.fps == 30 and read.dimensions.get("observation.state") == names
+    store = read_manifest(fetch(source, tmp_path / "store")).store
+    state = next(column for column in store.columns if column.name == "observation.state")
+    assert store.fps == 30 and list(state.dimensions) == (names or [])
 
 
 def test_features_and_files_that_are_not_read_are_accounted_for(tmp_path):
     source = write_lerobot(tmp_path / "source", make_episodes([2, 2]), "v2.1", cameras=("front", "wrist"))
     edit_info(source, lambda info: info["features"].update({"force": {"dtype": "float32"}}))
-    with accounting() as entries:
-        read = opened(source, camera="front", episodes=[1])
+    entries = read_manifest(fetch(source, tmp_path / "store", camera="front", episodes=[1])).left_out
     left = {name for entry in entries for name in entry.names}
-    data = {name for name in read.files.sizes if not name.startswith("meta/")}
-    assert left == {"force", "observation.images.wrist"} | data - {*read.videos, read.units[0].name}
+    data = {path.relative_to(source).as_posix() for path in source.rglob("episode_0*")}
+    read = {name for name in data if "000001" in name and "wrist" not in name}
+    assert len(read) == 2 and left == {"force", "observation.images.wrist"} | data - read
 
 
 def test_lance_storage_is_refused_by_name(tmp_path):
@@ -224,7 +218,7 @@ def test_other_data_beside_an_info_file_is_not_lerobot(folder, tmp_path):
     (tmp_path / "source" / folder / "info.json").write_text('{"fps": 10, "video": 1}')
     with h5py.File(tmp_path / "source/episode_0.hdf5", "w") as file:
         file["observations"], file["actions"] = np.eye(3), np.arange(3)
-    assert len(EpisodeDataset(fetch(tmp_path / "source", tmp_path / "store"))) == 3
+    assert len(EpisodeDataset(fetch(tmp_path / "source", tmp_path / "store", alignment="from"))) == 3
 
 
 def test_a_converted_set_may_keep_its_old_metadata(tmp_path):
@@ -232,3 +226,20 @@ def test_a_converted_set_may_keep_its_old_metadata(tmp_path):
     (source / "meta_data").mkdir()
     (source / "meta_data/info.json").write_text('{"fps": 10, "video": 1}')
     assert len(EpisodeDataset(fetch(source, tmp_path / "store"))) == 2
+
+
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+def test_without_a_data_path_lerobots_own_is_taken(version, tmp_path):
+    source = write_lerobot(tmp_path / "source", make_episodes([2, 3]), version, codec=None)
+    edit_info(source, lambda info: info.pop("data_path"))
+    assert len(EpisodeDataset(fetch(source, tmp_path / "store"))) == 5
+
+
+@pytest.mark.parametrize("place", ["disk", "hub"])
+def test_a_flag_that_only_later_files_have_is_used(place, tmp_path, hub):
+    source = write_lerobot(tmp_path / "source", make_episodes([2, 2, 3, 2]), "v2.1", codec=None)
+    first = min(source.rglob("episode_*.parquet"))
+    pq.write_table(pq.read_table(first).drop_columns("next.done"), first)
+    hub.publish("lab/set", source)
+    store = fetch(source if place == "disk" else "lab/set", tmp_path / "store", max_episodes=3)
+    assert everything(store, Transitions())["terminals"].tolist() == [False] * 4 + [True]

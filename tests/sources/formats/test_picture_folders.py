@@ -88,7 +88,7 @@ def test_one_flat_folder_is_cut_by_its_table(without, source):
     for number, row in enumerate(rows, 1):
         save(source / f"frames/{number}.png", row.pop("frame"))
     save_rows(source / "log.csv", [{name: row[name] for name in row if name not in without} for row in rows])
-    oracle.check(everything(fetched(source), Transitions()), oracle.transitions(episodes, "last"))
+    oracle.check(everything(fetched(source, alignment="from"), Transitions()), oracle.transitions(episodes, "last"))
 
 
 def test_shuffled_rows_and_a_file_for_each_step(source):
@@ -101,17 +101,17 @@ def test_shuffled_rows_and_a_file_for_each_step(source):
         save(source / f"episode_{row.pop('episode_id')}/{row.pop('step')}.json", json.dumps(row))
     oracle.check(everything(fetched(source), Transitions()), oracle.transitions(EPISODES, None))
     (source / "episode_2/4.json").unlink()
-    with pytest.raises(RlPrepError, match=r"episode_2 has 12 pictures.* 10 rows"):
+    with pytest.raises(RlPrepError, match="episode 2 has a gap after its first 4 rows"):
         fetched(source)
 
 
 @pytest.mark.parametrize(
     ("gone", "message"),
     [
-        (["episode_2/a/5.png", "episode_2/b/5.png"], r"gap.*episode_2/a/6.png follows episode_2/a/4.png"),
-        (["episode_2/*/1[01].png"], r"episode_2 has 10 pictures, but episode_2/steps.csv has 11 rows"),
+        (["episode_2/a/5.png", "episode_2/b/5.png"], "episode 2 has a gap in its steps, where step 6 follows step 4"),
+        (["episode_2/*/1[01].png"], r"episode_2 has 10 pictures, but episode_2/steps.csv has 11 steps"),
         (["episode_2/b/11.png"], r"episode_2 has 12 pictures of the camera 'a', but 11 of 'b'"),
-        (["episode_2/a/0.png", "episode_2/b/11.png"], "begin at different numbers"),
+        (["episode_2/a/0.png", "episode_2/b/11.png"], "with different numbers"),
         (["episode_2/steps.csv"], "episode_2 has 12 pictures, but 0 rows"),
         (["episode_2/*/*.png"], "episode_2/steps.csv.*0 pictures"),
     ],
@@ -135,11 +135,10 @@ def test_tables_lie_side_by_side_and_a_document_describes_the_episode(source):
     assert batch["next_observations"].flatten().tolist() == [1.5, 2.5, 3.5]
 
 
-def test_time_stamps_are_sorted_with_a_warning(source, said):
+def test_time_stamps_are_sorted_as_numbers(source):
     for step, time in enumerate(["1700000000.25", "1700000000.5", "1700000001.0"]):
         save(source / f"{time}.png", encode(frame(0, step)))
     assert shown(fetched(source))[0] == [[0, 0], [0, 1], [0, 2]]
-    assert "do not go up by one" in said()
 
 
 def test_bytes_are_kept_depth_is_named_and_damage_too(source, said):
@@ -150,17 +149,17 @@ def test_bytes_are_kept_depth_is_named_and_damage_too(source, said):
     assert cameras(store) == ["image"] and "Leaving out depth: more than 8 bits" in said()
     assert next(store.rglob("*.images")).read_bytes().startswith((source / "run/0.jpg").read_bytes())
     save(source / "run/1.jpg", b"no picture")
-    with pytest.raises(RlPrepError, match=r"Cannot decode run/1\.jpg"):
+    with pytest.raises(RlPrepError, match=r"run/1\.jpg: cannot decode"):
         fetched(source)
 
 
 @pytest.mark.parametrize("strays", ["assets/{}.png", "figure{}.png", "img/{}.png", "images/episode_{}.png"])
 def test_stray_pictures_leave_a_table_as_it_is(strays, source):
     save_rows(source / "steps.csv", step_rows(EPISODES, frames=False))
-    alone = manifest(fetched(source))["store"]
+    alone = manifest(fetched(source, alignment="from"))["store"]
     for number in range(3):
         save(source / strays.format(number), encode(frame(0, number)))
-    assert manifest(fetched(source))["store"] == alone
+    assert manifest(fetched(source, alignment="from"))["store"] == alone
 
 
 def test_a_link_out_of_the_data_set_is_refused(source):
@@ -175,15 +174,31 @@ def test_the_hub_gives_only_the_chosen_episodes_and_camera(source, hub):
     hub.publish("lab/set", write_pictures(source, EPISODES, "episode_{e}/{c}/{t}.png", cameras="ab"))
     store = fetch("lab/set", source.parent / "store", episodes="1-2", max_episodes=1, camera=["a"])
     assert shown(store)[0] == [[1, 0], [1, 1]]
-    assert sorted(hub.downloads) == ["episode_1/a/0.png", "episode_1/a/1.png", "episode_1/steps.csv"]
+    assert sorted(hub.downloads) == [
+        "episode_0/steps.csv",
+        "episode_1/a/0.png",
+        "episode_1/a/1.png",
+        "episode_1/steps.csv",
+    ]
 
 
-@pytest.mark.parametrize("prefix", [" IMG/", "C:\\Users\\me\\IMG\\", " /home/me/IMG/", "\\\\nas\\IMG\\", "~/run/IMG/"])
+@pytest.mark.parametrize(
+    "prefix",
+    [
+        " IMG/",
+        "C:\\Users\\me\\IMG\\",
+        " /home/me/IMG/",
+        "\\\\nas\\IMG\\",
+        "~/run/IMG/",
+        "source/IMG/",
+        "../source/IMG/",
+    ],
+)
 def test_paths_of_another_machine_are_found_by_their_tail(prefix, source):
     for step in range(2):
         save(source / f"IMG/{step}.png", encode(frame(0, step)))
     save(source / "log.csv", f"action,center\n0,{prefix}1.png\n1,{prefix}0.png\n")
-    assert shown(fetched(source))[0] == [[0, 1], [0, 0]]
+    assert shown(fetched(source, alignment="from"))[0] == [[0, 1], [0, 0]]
 
 
 def test_a_tub_is_cut_at_deleted_records_sessions_and_pauses(source, hub):
@@ -194,3 +209,10 @@ def test_a_tub_is_cut_at_deleted_records_sessions_and_pauses(source, hub):
     hub.publish("lab/tub", source)
     fetch("lab/tub", source.parent / "first", max_episodes=1)
     assert sum(name.endswith(".jpg") for name in hub.downloads) == 2
+
+
+def test_a_tub_is_read_without_a_line_that_was_cut_off(source, said):
+    catalog = write_tub(source) / "tub/catalog_1.catalog"
+    catalog.write_text(catalog.read_text()[:-20])
+    assert shown(fetched(source))[0] == [list(place) for place in TUB_PLACES[:-1] if place != (9, 9)]
+    assert "catalog_1.catalog" in said() and "cut" in said()

@@ -6,10 +6,10 @@ from writers import write_npz
 
 SCRIPT = """
 import pathlib, sys, rl_prep.ingest.fetch
-from rl_prep.sources.formats.registry import read_source
+from rl_prep.sources.formats.registry import open_source
 from rl_prep.sources.options import FetchOptions
 from rl_prep.sources.places.folder import LocalFiles
-read_source(LocalFiles(pathlib.Path(sys.argv[1]), None), FetchOptions())
+open_source(LocalFiles(pathlib.Path(sys.argv[1]), None), FetchOptions())
 print(sorted({"av", "google.protobuf", "h5py", "huggingface_hub", "pyarrow", "torch", "zarr"} & sys.modules.keys()))
 """
 

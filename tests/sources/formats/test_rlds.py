@@ -15,7 +15,7 @@ from writers_rlds import encoded, example, field, image, record, rlds_episode, s
 from rl_prep import EpisodeDataset, RlPrepError, Transitions, Windows, fetch
 from rl_prep.disk.folder import Folder
 from rl_prep.sets.store import open_store
-from rl_prep.sources.readers import record_episodes
+from rl_prep.sources.formats import rlds
 
 IMAGE = "steps/observation/image"
 
@@ -63,7 +63,9 @@ def test_a_set_that_tfds_wrote(tmp_path, said):
     Scalar, the score an optional Tensor, the depth a uint16 Image, and the instruction int32 bytes padded with zeros.
     """
     for split, lengths in {"train": {0: 2, 1: 1, 2: 3}, "val": {3: 1, 4: 2}}.items():
-        store = fetch(Path(__file__).with_name("tfds_tiny"), tmp_path / split, split=split)
+        store = fetch(
+            Path(__file__).with_name("tfds_tiny"), tmp_path / split, split=split, column="action=gripper,world_vector"
+        )
         rows = [(episode, step) for episode, length in lengths.items() for step in range(length)]
         batch = everything(store, Windows(context=0, actions="from"))
         assert batch["pixel_values"][:, 0, :, 7, 7].tolist() == [[40 * e, 40 * step, 200] for e, step in rows]
@@ -104,11 +106,11 @@ def test_the_task_may_have_more_texts_than_other_columns_but_no_more_characters(
 
 
 def test_a_camera_does_not_read_the_whole_record_again(tmp_path, monkeypatch):
-    reads, read = [], record_episodes.read_record
-    monkeypatch.setattr(record_episodes, "read_record", lambda *given: reads.append(given[1]) or read(*given))
+    reads, read = [], rlds.read_record
+    monkeypatch.setattr(rlds, "read_record", lambda *given: reads.append(given[1]) or read(*given))
     wrist = [encode(frame(5, step)) for step in range(3)]
     store = fetched(tmp_path, episodes_with({"steps/observation/image_2": wrist}))
-    assert len(reads) == 3  # the first record as a sample, and each for its steps
+    assert len(reads) == 4  # the first record for its cameras and as a sample, and each for its steps
     batch = everything(store, Windows(context=0, obs="observation.image_2"))
     assert read_off(batch["pixel_values"][:, 0]) == [[5, 0], [5, 1], [5, 2]] * 2
 
@@ -132,18 +134,40 @@ def test_metadata_are_columns_for_where_and_ids_are_places(tmp_path):
     assert column(store, "episode_metadata.reward").tolist() == [9] * 8
 
 
-@pytest.mark.parametrize(
-    ("options", "actions"),
-    [({}, [[1, 1, 2], [0, 3, 4]]), ({"column": "action=world_vector,gripper"}, [[1, 2, 1], [3, 4, 0]])],
-)
-def test_dict_actions_are_joined_by_name_or_as_asked(options, actions, tmp_path, said):
-    (episode,) = episodes_with({"steps/action/world_vector": np.float32([[1, 2], [3, 4], [5, 6]])}, [2])
-    episode["steps/action/gripper"] = np.array([True, False, True])
+def with_dict_action(**widths):
+    """Each part's values are its width, plus a tenth for each place."""
+    parts = {
+        f"steps/action/{name}": np.tile(np.float32(size + np.arange(size) / 10), (3, 1))
+        for name, size in widths.items()
+    }
+    (episode,) = episodes_with(parts, [2])
     del episode["steps/action"]
-    store = fetched(tmp_path, [episode], **options)
-    assert everything(store, Transitions())["actions"].tolist() == actions
-    assert column(store, "action.world_vector")[:2].tolist() == [[1, 2], [3, 4]]
-    assert ("action.gripper (1), action.world_vector (2)" in said()) == (not options)
+    return [episode]
+
+
+@pytest.mark.parametrize(
+    ("widths", "action"),
+    [
+        ({"actions": 2, "rel_actions_gripper": 3, "rel_actions_world": 4}, [4, 4.1, 4.2, 4.3]),
+        (
+            {"future/axis_angle_residual": 20, "future/target_close": 10, "future/xyz_residual": 30},
+            [30, 30.1, 30.2, 20, 20.1, 20.2, 10],
+        ),
+        ({"open_gripper": 1, "rotation_delta": 2, "terminate_episode": 4, "world_vector": 3}, [3, 3.1, 3.2, 2, 2.1, 1]),
+    ],
+)
+def test_a_known_dict_action_is_the_usual_one(widths, action, tmp_path):
+    store = fetched(tmp_path, with_dict_action(**widths))
+    assert everything(store, Transitions())["actions"][0].tolist() == pytest.approx(action)
+    assert column(store, f"action.{next(iter(widths)).replace('/', '.')}").shape[1] == next(iter(widths.values()))
+
+
+def test_any_other_dict_action_is_a_question(tmp_path):
+    episodes = with_dict_action(grip=1, move=2)
+    with pytest.raises(RlPrepError, match=r"(?s)action\.move: 2 values.*--column action=action\.grip,action\.move"):
+        fetched(tmp_path, episodes)
+    store = fetched(tmp_path, episodes, column="action=move,grip")
+    assert everything(store, Transitions())["actions"][0].tolist() == pytest.approx([2, 2.1, 1])
 
 
 @pytest.mark.parametrize(
@@ -230,7 +254,12 @@ def test_labels_nested_sequences_optional_values_and_unpacked_numbers(tmp_path, 
     assert column(store, "speed").tolist() == [0.5, 1, 2] * 2
     assert column(store, "episode_metadata.start").tolist() == [[1, 2]] * 6
     np.testing.assert_array_equal(column(store, "episode_metadata.score"), [np.nan] * 3 + [7] * 3)
-    for left in ("contacts: not frames", "sound: a feature", "steps/stray: not in", "episode_metadata.goal: not one"):
+    for left in (
+        "contacts: it is absent, or not of one shape",
+        "sound: a feature",
+        "steps/stray: not in",
+        "episode_metadata.goal: not one",
+    ):
         assert f"Leaving out {left}" in said()
 
 
@@ -297,11 +326,11 @@ def test_a_huge_shape_is_refused(tmp_path):
 
 
 def test_a_long_episode_is_not_held_decoded(tmp_path, monkeypatch):
-    monkeypatch.setattr("rl_prep.sources.readers.arrays._BLOCK_BYTES", 1 << 18)
+    monkeypatch.setattr("rl_prep.sources.files.views.BATCH_BYTES", 1 << 18)
     episode = {IMAGE: [zlib.compress(bytes(128 * 128 * 3))] * 400, "steps/reward": np.zeros(400, np.float32)}
     features = {IMAGE: tensor("uint8", 128, 128, 3, encoding="zlib")}
     fetched(tmp_path / "imports", episodes_with({}))
-    monkeypatch.setattr("rl_prep.ingest.alignment._evidence", lambda *_: None)
+    monkeypatch.setattr("rl_prep.ingest.checks.evidence_of", lambda *_: None)
     tracemalloc.start()
     try:
         store = fetched(tmp_path, [episode], features)
@@ -310,3 +339,40 @@ def test_a_long_episode_is_not_held_decoded(tmp_path, monkeypatch):
         tracemalloc.stop()
     assert len(EpisodeDataset(store)) == 400
     assert peak < 400 * 128 * 128 * 3 / 2
+
+
+def test_droid_keeps_the_last_action_of_failures_and_successes(tmp_path):
+    episodes = episodes_with(
+        {"steps/action": np.array([1, 2, 3]), "steps/action_dict/cartesian_position": np.ones((3, 6))}
+    )
+    for episode, reward in zip(episodes, (0, 1), strict=True):
+        episode["steps/reward"] = np.float32([0, 0, reward])
+    assert (
+        everything(fetched(tmp_path, episodes), Windows(0, actions="from"))["actions"].ravel().tolist() == [1, 2, 3] * 2
+    )
+
+
+def test_the_last_rows_terminal_flag_is_data(tmp_path):
+    store = fetched(tmp_path, episodes_with({}, (2, 2, 2)))
+    assert everything(store, Windows(0), where="max(is_terminal) == 1")["episode"].unique().tolist() == [0, 2]
+
+
+def test_invalid_episodes_are_left_out_and_counted(tmp_path, said):
+    episodes = [own | {"invalid": np.array(at == 1)} for at, own in enumerate(episodes_with({}, (2, 2, 2)))]
+    assert stored(fetched(tmp_path, episodes)).episodes.ids.tolist() == [0, 2]
+    assert "Leaving out 1 episode marked" in said()
+
+
+def test_a_last_state_that_all_episodes_share_is_none(tmp_path):
+    episodes = episodes_with({}, (3, 4, 5, 6))
+    for episode in episodes:
+        del episode[IMAGE]
+        episode["steps/observation/state"][-1] = [0.123, 4.567]
+    batch = everything(fetched(tmp_path, episodes), Transitions())
+    assert batch["episode"].bincount().tolist() == [3, 3, 5, 5] and batch["terminals"].sum() == 2
+    assert not (batch["next_observations"] % 1).any()
+
+
+def test_a_policys_weights_are_not_repeated_on_every_row(tmp_path, said):
+    store = fetched(tmp_path, episodes_with({"policy/fc0/weight": np.ones((64, 64), np.float32)}, (20, 20)))
+    assert sum(path.stat().st_size for path in store.rglob("*.npy")) < 20_000 and "policy.fc0.weight" in said()

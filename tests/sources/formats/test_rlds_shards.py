@@ -59,7 +59,7 @@ def test_the_template_names_the_shards(template, tmp_path):
 
 
 def test_shards_are_found_under_other_names_and_without_the_info(source, tmp_path, monkeypatch):
-    monkeypatch.setattr("rl_prep.sources.formats.rlds_shards._UNIT_BYTES", 1)
+    monkeypatch.setattr("rl_prep.sources.formats.rlds._UNIT_BYTES", 1)
     (source / SHARD.format(1)).rename(source / "set-train.tfrecord-00001")
     edit_info(source, name="renamed")
     check(source, tmp_path)
@@ -81,7 +81,7 @@ def test_the_newest_version_of_the_chosen_config_is_read(tmp_path, said):
 def test_an_absent_shard_is_named_unless_it_is_not_needed(source, tmp_path):
     check(source, tmp_path, [EPISODES[id] for id in (0, 1, 4)], ignore=[SHARD.format(1)])
     (source / SHARD.format(1)).unlink()
-    with pytest.raises(RlPrepError, match=rf"lacks 1 shard.*{SHARD.format(1)}.*--episodes 0-1,4-4"):
+    with pytest.raises(RlPrepError, match=rf"lacks 1 shard.*{SHARD.format(1)}.*--episodes 0-1,4"):
         check(source, tmp_path)
     check(source, tmp_path, EPISODES[:2], max_episodes=2)
 

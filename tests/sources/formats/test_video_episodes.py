@@ -9,7 +9,6 @@ from writers_video import document_of, rows_of, save_rows, save_video, write_vid
 
 from rl_prep import EpisodeDataset, RlPrepError, Transitions, Windows, fetch
 from rl_prep.disk.manifest import read_manifest
-from rl_prep.sources.readers.footage.videos import names as video_names
 
 EPISODES = make_episodes((3, 1, 2))
 
@@ -82,16 +81,21 @@ def test_a_video_is_copied_and_its_extra_frame_is_the_last_state(table, video, s
         (["a.csv", "b.csv"], ["part1/a.mp4", "part2/b.mp4"], ["video", "video"]),
     ],
 )
-def test_names_pair(tables, videos, cameras):
-    paired = video_names.pair(videos, tables, video_names.BY_NAME)
-    assert [list(paired[table].values()) for table in tables] == [[video] for video in videos]
-    assert len({*paired[tables[0]], *paired[tables[1]]}) == len(set(cameras))
+def test_names_pair(tables, videos, cameras, source):
+    for episode, table, video in zip(EPISODES, tables, videos, strict=False):
+        save_rows(source / table, rows_of(episode, "episode_id", "step"))
+        save_video(source / video, episode.frames)
+    batch = everything(store := get(source), Transitions())
+    pairs = zip(read_off(batch["observations"]), batch["actions"].tolist(), strict=True)
+    assert sorted(pairs) == [([e.id, step], action) for e in EPISODES[:2] for step, action in enumerate(e.actions)]
+    assert [camera.name for camera in read_manifest(store).store.cameras] == cameras[:1]
 
 
-def test_a_video_never_goes_to_another_folders_table():
-    assert not video_names.pair(["a/1.mp4"], ["a/0.csv", "b/1.csv"], video_names.BY_NAME)
-    with pytest.raises(RlPrepError, match=r"fits each of a/1\.csv, b/1\.csv"):
-        video_names.pair(["1.mp4"], ["a/1.csv", "b/1.csv"], video_names.BY_NAME)
+def test_a_video_never_goes_to_another_folders_table(source):
+    for folder, episode in zip("ab", EPISODES[::2], strict=True):
+        save_rows(source / f"{folder}/{episode.id}.csv", rows_of(episode, "episode_id", "step"))
+    save_video(source / "a/2.mp4", EPISODES[2].frames)
+    assert not read_manifest(get(source, alignment="from")).store.cameras
 
 
 @pytest.mark.parametrize("video", ["videos/CAMERA/run_{}.mp4", "run_{}_CAMERA.mp4", "run_{}/CAMERA.mp4"])
@@ -103,7 +107,7 @@ def test_several_cameras(video, source):
     assert shown(store, obs="cam0") == every_frame()
     assert shown(store, obs="cam1")[:4] == every_frame()[3::-1]
     (source / video.replace("CAMERA", "cam1").format(1)).unlink()
-    with pytest.raises(RlPrepError, match=r"Episode 1 has .*, but no video of 'cam1'"):
+    with pytest.raises(RlPrepError, match=r"Episode 1 has .*, but no frames of 'cam1'"):
         get(source)
 
 
@@ -139,7 +143,7 @@ def test_a_path_may_not_lead_outside(source):
 def test_episodes_that_follow_each_other_in_one_video(without, source):
     save_rows(source / "run.csv", [row for episode in EPISODES for row in rows_of(episode, *without)])
     save_video(source / "run.mp4", np.concatenate([episode.frames[:-1] for episode in EPISODES]))
-    check(get(source), lacks="last")
+    check(get(source, alignment="from"), lacks="last")
 
 
 @pytest.mark.parametrize("write", [write_video_tables, write_video_documents])
@@ -156,7 +160,7 @@ def test_a_row_without_an_action_is_the_last_state_already(source):
     save_video(source / "a.mp4", EPISODES[0].frames[:3])
     assert everything(get(source), Transitions())["terminals"].tolist() == [False, True]
     save_video(source / "a.mp4", EPISODES[0].frames)
-    with pytest.raises(RlPrepError, match=r"a\.mp4 has 4 frames .* only 2 steps"):
+    with pytest.raises(RlPrepError, match=r"a\.mp4 has 4 frames, but a\.jsonl has 3 steps"):
         get(source)
 
 
@@ -165,14 +169,16 @@ def test_files_without_a_partner_are_named(source):
     (source / "run_1.csv").unlink()
     (source / "run_2.mp4").unlink()
     store = get(source)
-    assert left_out(store) == {"run_1.mp4": "no table has its steps", "run_2.csv": "it has no video or no rows"}
+    assert left_out(store) == {"run_1.mp4": "no table has its steps", "run_2.csv": "it has no video"}
     check(store, EPISODES[:1])
 
 
 def test_a_table_with_its_own_frames_keeps_them(source):
     write_into_table(source, EPISODES)
     save_videos(source)
-    store = get(source)
+    with pytest.raises(RlPrepError, match=r"(?s)Most of .* would be left out.*--ignore '\*\.mp4'"):
+        get(source, alignment="into")
+    store = get(source, alignment="into", ignore="*.mp4")
     check(store, lacks="first")
     assert "videos/episode_000.mp4" in left_out(store)
 
@@ -184,7 +190,7 @@ def test_documents_keep_their_last_state_their_task_and_their_split(source, capl
     assert values(store, "state") == every_frame() and not columns(store)["state"].filler
     assert EpisodeDataset(store).texts["task_index"] == ("do 0", "do 1")
     assert values(store, "task_index") == [id % 2 for id, _ in every_frame()]
-    assert left_out(store)["videos/val/0/rgb.mp4"] == "of another split"
+    assert left_out(store)["videos/val/0/rgb.mp4"] == "in another split than 'train'"
     check(get(source, split="val"), EPISODES[:1])
 
 
@@ -192,7 +198,9 @@ def test_a_document_with_states_alone_and_lists_at_another_rate(source):
     save_videos(source, "videos/7/{}.mp4", [EPISODES[0]])
     document = {"videos": [{"video_path": "videos/7/0.mp4"}], "states": EPISODES[0].states.tolist(), "raw": [0.5] * 12}
     store = get(save_rows(source / "annotation/7.json", document).parents[1])
-    assert values(store, "states") == shown(store) and left_out(store) == {"raw": "not one entry for each step"}
+    assert values(store, "states") == shown(store) and left_out(store) == {
+        "raw": "not one entry for each step in annotation/7.json"
+    }
     assert everything(store)["episode"].unique().tolist() == [7]
 
 
@@ -214,10 +222,19 @@ def test_videos_alone(source):
     assert shown(store) == every_frame() and values(store, "task_index") == [id for id, _ in every_frame()]
 
 
-def test_only_words_for_cameras_join_videos_alone():
-    assert video_names.alone(["walk/0.mp4", "run/0.mp4"]) == [{"video": "walk/0.mp4"}, {"video": "run/0.mp4"}]
-    for front, wrist in [("front/0.mp4", "wrist/0.mp4"), ("e_0_front.mp4", "e_0_wrist.mp4")]:
-        assert video_names.alone([front, wrist]) == [{"front": front, "wrist": wrist}]
+@pytest.mark.parametrize(
+    ("videos", "episodes", "cameras"),
+    [
+        (["walk/0.mp4", "run/0.mp4"], 2, ["video"]),
+        (["front/0.mp4", "wrist/0.mp4"], 1, ["front", "wrist"]),
+        (["e_0_front.mp4", "e_0_wrist.mp4"], 1, ["front", "wrist"]),
+    ],
+)
+def test_only_words_for_cameras_join_videos_alone(videos, episodes, cameras, source):
+    for video in videos:
+        save_video(source / video, EPISODES[0].frames)
+    store = read_manifest(get(source)).store
+    assert (store.episodes, [camera.name for camera in store.cameras]) == (episodes, cameras)
 
 
 def gameplay(keys=(), buttons=(), dx=0.0):
@@ -260,7 +277,7 @@ def test_the_hub_gives_only_the_videos_that_are_needed(source, hub):
 def test_a_sample_video_does_not_cost_a_table_its_episodes(video, source):
     save_rows(source / "steps.csv", [row for episode in EPISODES for row in rows_of(episode)])
     save_video(source / video, EPISODES[0].frames)
-    store = get(source)
+    store = get(source, alignment="from")
     assert read_manifest(store).store.episodes == 3 and video in left_out(store)
 
 
@@ -269,4 +286,4 @@ def test_numbers_saved_as_text_are_no_keys(source):
     save_video(save_rows(source / "a.jsonl", rows).with_suffix(".mp4"), EPISODES[1].frames)
     with pytest.raises(RlPrepError, match="'action' does not hold numbers"):
         get(source)
-    assert values(get(source, column="action=buttons"), "buttons") == [0, 1]
+    assert values(get(source, column="action=buttons", alignment="from"), "buttons") == [0, 1]

@@ -23,7 +23,9 @@ def test_keys_give_the_episodes_and_nothing_is_unpickled(tmp_path, said, monkeyp
         fields = {"front.png": encode(frame(episode, step)), "action.npy": npy([0.5, step]), "extra.pth": b"x"}
         fields["info.npy"] = npy(np.array([{}]))
         members += [(f"run_{episode}/step_{step}.{field}", data) for field, data in fields.items()]
-    batch = everything(fetch(save_tar(tmp_path / "steps.tar.gz", members), tmp_path / "store"), Windows(context=1))
+    batch = everything(
+        fetch(save_tar(tmp_path / "steps.tar.gz", members), tmp_path / "store", alignment="into"), Windows(context=1)
+    )
     assert read_off(batch["pixel_values"][:, 0]) == [[-1, -1], [0, 0], [-1, -1], [1, 0], [1, 1]]
     assert batch["actions"][:, 1, 1].tolist() == [0, 1, 0, 1, 2]
     assert "Leaving out extra.pth, info.npy" in said()
@@ -36,7 +38,9 @@ def test_arrays_keep_their_type_and_frames_are_not_needed(camera, tmp_path):
         fields = {"action": np.array([0.1, step], ">f4"), "grid": np.asfortranarray(np.int16([[1, 2], [3, step]]))}
         fields |= {"front": frame(episode, step)} if camera else {}
         members += [(f"{episode:04}_{step:04}.{field}.npy", npy(array)) for field, array in fields.items()]
-    found = open_store(Folder(fetch(save_tar(tmp_path / "steps.tar", members), tmp_path / "store"))).set
+    found = open_store(
+        Folder(fetch(save_tar(tmp_path / "steps.tar", members), tmp_path / "store", alignment="into"))
+    ).set
     actions, grids = (found.columns[name].take(np.arange(3)) for name in ("action.npy", "grid.npy"))
     assert (actions.dtype, grids.dtype) == (np.float32, np.int16) and found.episodes.stops.tolist() == [2, 3]
     assert np.array_equal(actions, np.float32([[0.1, 0], [0.1, 1], [0.1, 0]]))

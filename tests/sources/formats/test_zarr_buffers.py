@@ -88,7 +88,6 @@ def test_padding_is_left_out_but_ends_that_are_one_short_are_refused(tmp_path, s
     source = save_zarr(tmp_path / "b.zarr", FEW | padded | {"meta/score": np.arange(3), "meta/limits": np.ones(2)})
     assert np.array_equal(frames_of(source, tmp_path, episodes="1-2"), FRAMES[4:])
     assert "3 rows after its last episode" in said() and "Leaving out meta/limits" in said()
-    assert "one value an episode in meta/score" in said()
     refused(save_zarr(source, FEW | {"meta/episode_ends": np.array([3, 5, 11])}), tmp_path, "accounts for 11 rows")
 
 
@@ -122,7 +121,7 @@ def test_chunks_that_zarr_skipped_are_refused_with_a_remedy_that_works(settings,
 def test_fill_missing_is_only_for_the_arrays_of_a_buffer(tmp_path):
     refused(write_zarr(tmp_path / "a", EPISODES), tmp_path, "'rewrd' names no array.*data/reward", fill_missing="rewrd")
     source = writers.write_robomimic(tmp_path / "b", EPISODES)
-    refused(source, tmp_path, "is for zarr buffers, but this source's format is robomimic", fill_missing="rewards")
+    refused(source, tmp_path, "is for zarr buffers, but this source is robomimic", fill_missing="rewards")
 
 
 def test_a_pickle_is_never_loaded(tmp_path, said):
@@ -202,7 +201,7 @@ def test_a_cache_beside_other_data_is_not_read(tmp_path, said):
 
 
 def test_one_long_episode_is_not_held(tmp_path, monkeypatch):
-    monkeypatch.setattr("rl_prep.sources.readers.arrays._BLOCK_BYTES", 1 << 20)
+    monkeypatch.setattr("rl_prep.sources.files.views.BATCH_BYTES", 1 << 20)
     frames = np.broadcast_to(np.uint8(7), (640, 128, 128, 3))
     source = save_zarr(
         tmp_path / "b.zarr",

@@ -10,9 +10,10 @@ import oracle
 import pytest
 from episodes import contents, everything, make_episodes, run
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir, snapshot_download
-from writers import save_table, step_rows, write_lerobot, write_npz
+from writers import gamengen_rows, save_table, write_lerobot, write_npz
 
-from rl_prep import EpisodeDataset, RlPrepError, Windows, fetch
+from rl_prep import EpisodeDataset, RlPrepError, Windows, build, fetch, shard
+from rl_prep.disk.manifest import read_manifest
 from rl_prep.sources.options import FetchOptions
 from rl_prep.sources.places.folder import LocalFiles
 from rl_prep.sources.places.splits import select_split
@@ -27,7 +28,7 @@ both_ways = pytest.mark.parametrize("commit", ["http", "xet"], indirect=True)
 def commit(hub, tmp_path, request):
     """Episodes 0, 4 and 5 each span two files."""
     hub.xet = getattr(request, "param", None) == "xet"
-    rows = step_rows(make_episodes(), "into")
+    rows = gamengen_rows(make_episodes())
     for name, span in zip(TRAIN, [slice(4), slice(4, 14), slice(14, 20), slice(20, None)], strict=True):
         save_table(tmp_path / "repo" / name, rows[span])
     save_table(tmp_path / "repo/data/test-00000-of-00001.parquet", rows[:2])
@@ -65,7 +66,7 @@ def test_a_few_episodes_need_only_the_first_files(hub, commit, tmp_path):
     ],
 )
 def test_addresses(address, rows, hub, commit, tmp_path):
-    save_table(tmp_path / "converted/default/train/0000.parquet", step_rows(make_episodes([3])))
+    save_table(tmp_path / "converted/default/train/0000.parquet", gamengen_rows(make_episodes([3])))
     hub.publish("lab/set", tmp_path / "converted", "refs/convert/parquet")
     assert len(EpisodeDataset(fetch(address, tmp_path / "store"))) == rows
 
@@ -330,3 +331,22 @@ def test_the_revision_has_its_ref_so_that_pruning_spares_it(hub, commit, tmp_pat
     cache = scan_cache_dir(tmp_path / "hub-cache")
     assert [(each.commit_hash, each.refs) for repo in cache.repos for each in repo.revisions] == [(commit, {"main"})]
     assert not cache.warnings
+
+
+def test_a_flag_in_a_later_file_counts_for_a_few_episodes(hub, tmp_path):
+    for number, name in enumerate(TRAIN):
+        flag = {"terminated": [False, True]} if number else {}
+        save_table(tmp_path / "repo" / name, {"episode": [number] * 2, "step": [0, 1], "obs": [0.5, 0.5], **flag})
+    hub.publish("lab/set", tmp_path / "repo")
+    batch = everything(fetch("lab/set", tmp_path / "store", max_episodes=2), Windows(0, keep="terminated"))
+    assert batch["terminated"].flatten().tolist() == [False, False, False, True] and TRAIN[-1] not in hub.downloads
+
+
+def test_our_own_shards_are_downloaded_as_they_are(hub, store, tmp_path):
+    compact = shard(data := build(store, tmp_path / "set", Windows(1)), tmp_path / "compact", compact=True)
+    hub.publish("lab/shards", compact)
+    run("verify", copy := fetch("lab/shards", tmp_path / "copy"))
+    assert read_manifest(copy) == read_manifest(compact)
+    hub.publish("lab/set", data)
+    with pytest.raises(RlPrepError, match="only points to"):
+        fetch("lab/set", tmp_path / "other")

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 from episodes import make_episodes
-from writers import save_table, step_rows
+from writers import gamengen_rows, save_table
 
 from rl_prep import EpisodeDataset, RlPrepError, fetch
 from rl_prep.sources.account import accounting
@@ -21,7 +21,7 @@ def choose(folder, names, card="", **options):
 
 def test_a_backup_beside_a_split_is_left_out_with_a_warning(tmp_path, caplog):
     for name in ("data/train-00000-of-00001.parquet", "train_backup.parquet"):
-        save_table(tmp_path / "source" / name, step_rows(make_episodes([3])))
+        save_table(tmp_path / "source" / name, gamengen_rows(make_episodes([3])))
     assert len(EpisodeDataset(fetch(tmp_path / "source", tmp_path / "store"))) == 3
     assert "Leaving out train_backup.parquet: in no split" in caplog.text
 
@@ -68,7 +68,7 @@ def test_a_card_that_is_not_understood_is_named(header, tmp_path):
 
 
 def test_datasets_is_not_imported_where_there_is_no_choice(tmp_path):
-    save_table(tmp_path / "source/latest.parquet", step_rows(make_episodes([3])))
+    save_table(tmp_path / "source/latest.parquet", gamengen_rows(make_episodes([3])))
     (tmp_path / "source/README.md").write_text("---\nlicense: mit\n---\n")
     code = "import sys, rl_prep; rl_prep.fetch(*sys.argv[1:]); sys.exit('datasets' in sys.modules)"
     subprocess.run([sys.executable, "-c", code, tmp_path / "source", tmp_path / "store"], check=True)
@@ -76,6 +76,6 @@ def test_datasets_is_not_imported_where_there_is_no_choice(tmp_path):
 
 @pytest.mark.parametrize("source", [np.zeros((3, 2)), ["a.csv"], {"state": np.zeros(3)}, {}, None, b"a.csv"])
 def test_what_is_no_source_is_refused(source, tmp_path):
-    with pytest.raises(RlPrepError, match="must be a path, a Hub id or a"):
+    with pytest.raises(RlPrepError, match="must be a.*dicts? of arrays"):
         fetch(source, tmp_path / "new/store")
     assert not (tmp_path / "new").exists()

@@ -139,7 +139,7 @@ class Record:
         return found.numbers(dtype).reshape(rows, *feature.row_shape)
 
     def array(self, feature: Feature, steps: int) -> LazyArray | None:
-        """None where the record lacks it, or its rows differ in shape. An episode's own value is on every row."""
+        """None where the record lacks it, or its rows differ in shape. An episode's own value is one row."""
         if feature.spells_text:
             codes = self.array(replace(feature, spells_text=False), steps)
             return None if codes is None else spelled_texts(codes[:])
@@ -151,7 +151,4 @@ class Record:
             return None
         else:
             value = np.array([""], object) if feature.kind == "text" else np.full(1, np.nan, np.float32)
-        if value.size == 1:
-            return value.repeat(steps, 0)
-        check_array(f"{self.where}: {feature.key}", (steps, value.size), value.itemsize, self._size)
-        return np.broadcast_to(value, (steps, *value.shape[1:]))
+        return value

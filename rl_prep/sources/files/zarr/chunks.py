@@ -90,6 +90,8 @@ class Shards(Chunks):
         file, offset, length = self._entry(place)
         if length > most:
             raise ValueError("the index claims more bytes than the chunk's shape holds, so it is corrupt")
+        if not length or offset + length > file.seek(0, 2):
+            raise EOFError("the shard is shorter than its index claims")
         file.seek(offset)
         return file.read(length)
 

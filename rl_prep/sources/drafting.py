@@ -1,0 +1,373 @@
+"""Drafting a mapping: from the user, then from tests on the data, from the format, and last from usual names."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from rl_prep.core import names
+from rl_prep.core.arrays import Array
+from rl_prep.core.errors import DataError, OptionError
+from rl_prep.core.messages import listing, shell_word
+from rl_prep.disk import images
+from rl_prep.sources.episodes import TASK, Source
+from rl_prep.sources.files.errors import reading
+from rl_prep.sources.files.frames import (
+    are_float_frames,
+    encoded,
+    first_value,
+    is_camera,
+    is_depth,
+    is_path,
+    may_be_float_frames,
+)
+from rl_prep.sources.files.limits import MOST_ROW_BYTES
+from rl_prep.sources.layout import Layout, split_slice
+from rl_prep.sources.mapping import Basis, Mapping, roles_as_entries
+from rl_prep.sources.offsets import is_usual_offsets
+from rl_prep.sources.options import FetchOptions
+from rl_prep.sources.paths import NamedFiles
+from rl_prep.sources.presets import find_preset
+from rl_prep.sources.questions import OWN_EPISODES, Answer, Asked, Question, first_rows
+from rl_prep.sources.roles import KEYS, MARKS, OFFSETS, SEVERAL, find_column, likely_roles, usual_roles
+from rl_prep.sources.survey import Survey
+
+_SAYS_TERMINAL = ("isterminal", "terminated", "termination", "terminations", "nextterminated")
+_NO_TIMEOUTS = "There are no timeouts and no next observations, so episodes that ran out of time cannot be told apart."
+
+
+@dataclass
+class Draft:
+    layout: Layout
+    left: dict[str, str] = field(default_factory=dict)  # the arrays that are not read, with the reasons
+    unchosen: list[str] = field(default_factory=list)  # cameras that the user did not ask for
+    warnings: list[str] = field(default_factory=list)
+    questions: list[Question] = field(default_factory=list)
+    unknown_colors: list[str] = field(default_factory=list)  # cameras whose writer may have swapped red and blue
+
+
+def is_one_hot(actions: Array) -> bool:
+    if actions.ndim != 2 or actions.shape[1] < 2 or not len(actions) or actions.dtype.kind not in "biuf":
+        return False
+    return bool(np.isin(actions, (0, 1)).all() and (actions.sum(1) == 1).all())
+
+
+def _before_next(name: str, columns: Collection[str]) -> str | None:
+    """The column `x`, if `name` is `next_x`."""
+    plain = names.without_next(name)
+    return names.first_of([plain], columns) if plain else None
+
+
+def _is_readable(rows: Array) -> bool:
+    is_text = rows.dtype == object and rows.ndim == 1 and isinstance(first_value(rows), str | None)
+    return rows.dtype.kind in "biufUS" or is_text
+
+
+def _is_words(rows: Array) -> bool:
+    try:
+        np.array([value for value in np.ravel(rows).tolist() if value], np.float64)
+    except ValueError:
+        return True
+    return False
+
+
+class _Drafter:
+    def __init__(self, source: Source, survey: Survey, options: FetchOptions) -> None:
+        self.source, self.survey, self.options = source, survey, options
+        self.mapping, self.title = Mapping(), source.title
+        self.left = survey.left | dict.fromkeys(survey.empty, "it is always empty")
+        self.sample = {name: rows for name, rows in survey.rows.items() if name not in self.left}
+        self.left.pop(TASK, None)  # of documents that have none
+        self.framed: list[str] = []  # every column of frames, chosen or not
+        self.columns: dict[str, Array] = {}  # all others
+        self.warnings: list[str] = []
+
+    def roles(self, basis: Basis, reason: str = "", **roles: Collection[str]) -> None:
+        self.mapping.offer(roles_as_entries(roles), basis, reason)
+
+    def role(self, role: str) -> str | None:
+        return next(iter(self.mapping.columns.get(role, ())), None)
+
+    def _own_name(self, role: str, name: str) -> str:
+        known = [*self.sample, *self.survey.videos, *self.survey.offsets, *self.source.mapping.columns.get(role, ())]
+        column, part = split_slice(name) if role == "action" and name not in known else (name, None)
+        if reason := not names.match(column, known) and self.left.get(names.match(column, self.left) or ""):
+            if role in OFFSETS:
+                return name
+            raise OptionError(f"{self.options.where(f'columns.{role}')}: {name!r} is not read: {reason}.")
+        return find_column(column, known, self.options.where(f"columns.{role}")) + name[len(column) :] * bool(part)
+
+    def take_given(self) -> None:
+        """In the source's own spelling. Without the terminal flag, the other signs of a termination go too."""
+        given = {
+            role: [self._own_name(role, name) for name in own if not names.match(name, self.survey.empty)]
+            for role, own in self.options.roles.items()
+        }
+        if (
+            not self.survey.is_file
+            and self.source.mapping.format != "zarr"
+            and (wrong := [role for role in OFFSETS[1:] if given.get(role)])
+        ):
+            raise OptionError(
+                f"{self.options.where(f'columns.{wrong[0]}')}: that role is for arrays in .npz, .npy and HDF5 files. "
+                "For a flag on each episode's last row, say --column done=NAME."
+            )
+        if "terminal" in given:
+            given = {"discount": [], **({} if given["terminal"] else {"done": []})} | given
+        given.pop("frames", None)
+        self.mapping.offer(roles_as_entries(given), "you")
+        self.mapping.offer({key: own for key, own in self.options.entries.items() if key != "columns.frames"}, "you")
+
+    def drop_absent(self) -> None:
+        """A format states the roles of its usual columns, which this source need not have."""
+        known = {*self.sample, *self.survey.offsets}
+        for role, own in list(self.mapping.columns.items()):
+            if self.mapping.basis[f"columns.{role}"] == "format" and not known.issuperset(
+                split_slice(name)[0] for name in own
+            ):
+                del self.mapping.columns[role], self.mapping.basis[f"columns.{role}"]
+
+    def _begins_with_reset(self) -> bool:
+        roles = likely_roles(self.sample, self.options.roles)
+        acting = [self.sample[name][:1] for role in ("action", "reward") for name in roles.get(role, ())]
+        return all(rows.dtype.kind in "biuf" and not np.nan_to_num(rows).any() for rows in acting)
+
+    def take_preset(self) -> None:
+        """A format that says how its rows are aligned needs none."""
+        survey, known = self.survey, [*self.sample, *self.survey.offsets]
+        traits = {
+            "reset row": not survey.has_last and not survey.offsets and self._begins_with_reset(),
+            "usual offsets": any(map(is_usual_offsets, survey.offsets)),
+            "numbered arrays": self.source.listed,
+            "rows of episodes": self.mapping.axes == "episode" and not survey.is_file,
+        }
+        preset = find_preset(known, [trait for trait, holds in traits.items() if holds])
+        if preset and not self.source.mapping.alignment:
+            self.title, stated = preset.title, preset.stated(known)
+            if self.mapping.alignment not in (None, stated["alignment"]):  # its fillers would be on the wrong side
+                stated = {key: own for key, own in stated.items() if key not in ("first_row", "last_row")}
+            self.mapping.offer(stated, "format", preset.title)
+            if preset.title == "D4RL" and not likely_roles(known, self.options.roles).keys() & {"truncated", "episode"}:
+                self.warnings += [_NO_TIMEOUTS] * (not survey.has_last and "next_observations" not in known)
+
+    def _first_picture(self, name: str) -> Any:
+        value, files = first_value(self.sample[name]), self.source.files
+        file = NamedFiles(files).find(self.survey.file, value) if is_path(value) else None
+        with reading(file or name):
+            return files.path(file).read_bytes() if file and files.sizes.get(file, 0) <= MOST_ROW_BYTES else value
+
+    def choose_cameras(self) -> None:
+        options, sample, videos = self.options, self.sample, self.survey.videos
+        forced = [self._own_name("frames", name) for name in options.roles.get("frames", ())]
+        if self.mapping.format == "zarr":  # whose writers keep 8-bit pictures as floats
+            forced += [name for name, rows in sample.items() if are_float_frames(name, rows)]
+        forced += [name for name in sample if _before_next(name, forced)]
+        own = [name for name, rows in sample.items() if name in forced or is_camera(name, rows)]
+        self.framed = [*videos, *own]
+        self.columns = {name: rows for name, rows in sample.items() if name not in own}
+        if options.camera or "frames" in options.roles:
+            self.roles("you", frames=options.cameras_among(self.framed))
+            return
+        for name, rows in self.columns.items():
+            if may_be_float_frames(name, rows) and not _before_next(name, sample):
+                flag = f"--column {shell_word(f'frames={name}')}"
+                self.warnings.append(
+                    f"{name!r} looks like pictures, but holds floats, so it stays a column. For a camera, say {flag}"
+                )
+        depth = [name for name in own if is_depth(self._first_picture(name))]
+        self.left |= dict.fromkeys(depth, "more than 8 bits a pixel, as in a depth map, do not fit RGB")
+        twins = self.mapping.columns.get("next", ())
+        chosen = [name for name in self.framed if name not in (*depth, *twins) and not _before_next(name, self.framed)]
+        self.roles("data", frames=chosen)
+
+    def take_usual_names(self) -> None:
+        mapping, survey, columns = self.mapping, self.survey, self.columns
+        taken = {name for own in mapping.columns.values() for name in own}
+        free = [name for name in columns if name not in taken]
+        usual = {role: own[0] for role, own in usual_roles(free).items()}
+        if "step" in usual and columns[usual["step"]].dtype.kind == "f" and (columns[usual["step"]] % 1 > 0).any():
+            usual.setdefault("time", usual.pop("step"))  # as `t` often is
+        time = columns.get(usual.get("time", ""))
+        unfit = {
+            "time": time is None or time.dtype.kind not in "iuf" or prod(time.shape[1:]) != 1,
+            "environment": usual.get("environment", "").lower() == "rank" and "episode" not in usual,  # or a score
+            **dict.fromkeys(KEYS if survey.has_last and survey.is_file else (), True),
+            **dict.fromkeys(OFFSETS if survey.offsets else (), True),
+        }
+        self.roles(
+            "name", "", **{role: [name] for role, name in usual.items() if role != "discount" and not unfit.get(role)}
+        )
+        if state := names.main_state(free):
+            self.roles("name", state=[state])
+
+    def find_twins(self) -> dict[str, str]:
+        """The column that records each observation's next value."""
+        cameras, state = self.mapping.columns["frames"], self.role("state")
+        if "next" not in self.mapping.columns and not self.survey.has_last:
+            with_role = {name for role, own in self.mapping.columns.items() for name in own if role not in SEVERAL[:2]}
+            free = [name for name in (*cameras, *self.columns) if name not in with_role]
+            found = {own: name for name in self.sample if name not in with_role and (own := _before_next(name, free))}
+            found = {own: name for own, name in found.items() if own in cameras or name in self.columns}
+            if not found.keys().isdisjoint((*cameras, state)):
+                self.roles("name", next=[name for name in found.values() if name not in cameras])
+        twins: dict[str, str] = {}
+        for name in self.mapping.columns.get("next", ()):
+            unpaired = (camera for camera in cameras if camera not in twins)
+            fallback = next(unpaired, None) if name in self.framed else state
+            if own := _before_next(name, [*self.framed, *self.columns]) or fallback:
+                twins[own] = name
+        if twins:
+            self.mapping.offer({"alignment": "from"}, "data", "each row has its next observation")
+        return {own: name for own, name in twins.items() if own in cameras or own in self.columns}
+
+    def take_conventions(self) -> None:
+        """Dreamer's and RLDS's flags have the same names, and the alignment tells which is meant."""
+        mapping, action = self.mapping, self.role("action")
+        if mapping.alignment == "into" and self.role("first"):
+            mapping.offer({"first_row": "reset"}, "name")
+        if mapping.alignment == "from" and self.role("first") and names.plain(self.role("done") or "") == "islast":
+            mapping.offer({"last_row": "by-reward"}, "name")
+        if mapping.first_row == "reset":
+            if not self.role("terminal") and (discount := names.first_of(["discount"], self.columns)):
+                self.roles("name", discount=[discount])
+            if action and "action" not in self.options.roles and is_one_hot(self.columns[action][1:]):
+                mapping.offer({"one_hot": True}, "data", "so the actions become integers")
+
+    def choose_bounds(self) -> None:
+        survey, marks = self.survey, [role for role in MARKS if self.role(role)]
+        is_episode = self.source.listed or (
+            survey.is_file and self.mapping.first_row == "reset" and "episode" not in marks
+        )
+        if any(self.options.roles.get(role) for role in ("episode", "step")) and not survey.offsets:
+            if self.mapping.bounds == "whole" and self.mapping.basis["bounds"] == "format":
+                del self.mapping.basis["bounds"]  # the user's own columns cut within the format's episodes
+        elif survey.offsets:
+            self.mapping.offer({"bounds": "whole"}, "name", f"given by {listing(survey.offsets)}")
+        elif survey.has_last and survey.axes != "step,env":
+            self.mapping.offer({"bounds": "whole"}, "data", "the observations have one row more")
+        elif is_episode:
+            self.mapping.offer({"bounds": "whole"}, "format", self.title)
+        elif not marks:
+            self.mapping.offer({"bounds": "whole"}, "name", "no column marks any other")
+        if self.options.roles.get("time"):
+            self.mapping.offer({"gaps": "end"}, "you", "since the time was named")
+        goes_on = survey.is_file and {"episode", "step"} <= set(marks)
+        self.mapping.offer({"bounds": "continued" if goes_on else "marked"}, "name")
+
+    def choose_done(self, flag: str | None) -> None:
+        if not flag:
+            if self.mapping.done and self.mapping.basis["done"] == "you":
+                self.warnings.append(
+                    "--done has no effect: it is for a source with one end flag, and this one has none or tells the "
+                    "ends apart."
+                )
+            self.mapping.done = None
+            self.mapping.basis.pop("done", None)
+            return
+        is_called_so = names.plain(flag) in _SAYS_TERMINAL or self.mapping.basis.get("columns.terminal") == "you"
+        if self.role("terminal") and (is_called_so or self.mapping.first_row == "reset"):
+            self.mapping.offer({"done": "terminal"}, "name")
+        self.mapping.offer({"done": "by-length"}, "data", "a time-out where three or more episodes are the longest")
+
+    def readable_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the columns of text or numbers. Any other is left out, unless it has a role."""
+        roles = {split_slice(name)[0]: role for role, own in self.mapping.columns.items() for name in own}
+        for name, rows in self.columns.items():
+            role = roles.get(name)
+            if not _is_readable(rows):
+                if role and (role != "state" or not self.role("frames")):
+                    raise DataError(
+                        f"{name!r} does not hold numbers of one shape. Repair it, or choose another with --column."
+                    )
+                self.left[name] = "not frames, text or numbers of one shape"
+            elif role and role not in SEVERAL[:4] and prod(rows.shape[1:]) != 1:
+                raise DataError(
+                    f"{name!r} has several values a row, so it cannot be the {role}. Say --column {role}=NAME or "
+                    f"{role}=none, or name the arrays' leading axes with --axes."
+                )
+        if self.role("state") in self.left:
+            self.mapping.columns["state"] = ()
+        return {name: rows.shape[1:] for name, rows in self.columns.items() if name not in self.left}
+
+    def channels(self) -> dict[str, int]:
+        """JAT and RLDS keep four stacked grey frames as one RGBA image."""
+        stacks = (name for name in self.framed if name == "image_observations" or self.mapping.format == "rlds")
+        firsts = {name: encoded(first_value(self.sample[name])) for name in stacks}
+        return {name: 4 for name, data in firsts.items() if data and images.header(data)[2] == "RGBA"}
+
+    def questions(self) -> list[Question]:
+        state, found = self.role("state"), list(self.source.questions)
+        if (
+            state
+            and not self.role("frames")
+            and self.mapping.basis["columns.state"] == "name"
+            and _is_words(self.columns[state])
+        ):
+            found.append(
+                Question(
+                    f"The observation {state!r} in {self.survey.file} is text, perhaps a packed pickle, which rl-prep "
+                    "never loads. If you trust it, unpack it yourself and give rl_prep.fetch the episodes.",
+                    [Answer("The texts themselves are the observations", {"columns.state": (state,)})],
+                    [first_rows(state, self.columns[state]), *OWN_EPISODES],
+                )
+            )
+        return found
+
+
+def _joined_state(layout: Layout) -> Layout:
+    """A state of several columns is one more column, and so is its twin."""
+    if len(parts := layout.roles.get("state", ())) < 2:
+        return layout
+    joined, twins = {"+".join(parts): parts}, dict(layout.twins)
+    if all(name in twins for name in parts):
+        following = tuple(twins[name] for name in parts)
+        joined["+".join(following)], twins["+".join(parts)] = following, "+".join(following)
+    shapes = {name: (sum(prod(layout.shapes[part]) for part in own),) for name, own in joined.items()}
+    return replace(layout, joined=joined, twins=twins, shapes=layout.shapes | shapes)
+
+
+def draft(source: Source, survey: Survey, options: FetchOptions, shown: Mapping) -> Draft:
+    """`shown` has the entries that tests on the data have given so far."""
+    if not survey.file:
+        raise DataError(f"{source.files.label} has no rows. Check that this is the right source and split.")
+    if survey.questions:  # about the arrays' axes or bounds, on which all else depends
+        raise Asked(*survey.questions)
+    drafter = _Drafter(source, survey, options)
+    mapping = drafter.mapping
+    drafter.take_given()
+    for known in (shown, source.mapping, survey.mapping):
+        mapping.adopt(known)
+    drafter.drop_absent()
+    drafter.take_preset()
+    drafter.choose_cameras()
+    drafter.take_usual_names()
+    twins = drafter.find_twins()
+    drafter.take_conventions()
+    drafter.choose_bounds()
+    cameras = mapping.columns["frames"]
+    layout = Layout(
+        title=drafter.title,
+        mapping=mapping,
+        shapes=drafter.readable_shapes(),
+        videos=tuple(name for name in cameras if name in survey.videos),
+        twins=twins,
+        offsets=survey.offsets,
+        channels=drafter.channels(),
+    )
+    layout = _joined_state(layout)
+    drafter.choose_done(layout.lone_flag)
+    if not cameras and not layout.shapes.keys() - {name for role in KEYS for name in layout.roles.get(role, ())}:
+        raise DataError(
+            f"Found no frames or observations among: {listing(survey.rows, 30)}. Name the frames with --column "
+            "frames=NAME."
+        )
+    unused = [name for name in drafter.framed if name not in (*cameras, *layout.next_columns.values(), *drafter.left)]
+    twinned = [name for name in unused if _before_next(name, cameras)]
+    left = drafter.left | dict.fromkeys(twinned, "the last states are not taken from it here")
+    is_opencv = drafter.title == "ALOHA" and not mapping.colors
+    packed = [name for name in cameras if is_opencv and encoded(first_value(survey.rows[name]))]
+    return Draft(
+        layout, left, [name for name in unused if name not in left], drafter.warnings, drafter.questions(), packed
+    )
