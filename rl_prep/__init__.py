@@ -7,7 +7,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from rl_prep.building.build import build
     from rl_prep.core.errors import RlPrepError
     from rl_prep.deriving.derive import derive
     from rl_prep.ingest.fetch import fetch
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
     from rl_prep.recipes.transitions import Transitions
     from rl_prep.recipes.windows import Windows
     from rl_prep.report.summary import inspect
+    from rl_prep.sets.build import build
     from rl_prep.sets.merge import merge
     from rl_prep.sets.scaling import Scaling
     from rl_prep.shards.shard import shard
@@ -63,7 +63,7 @@ _MODULES = {
     "Transitions": "recipes.transitions",
     "WeightedSampler": "loading.samplers",
     "Windows": "recipes.windows",
-    "build": "building.build",
+    "build": "sets.build",
     "derive": "deriving.derive",
     "drop_context": "loading.augment",
     "fetch": "ingest.fetch",

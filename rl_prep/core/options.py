@@ -18,6 +18,7 @@ StrPath = str | os.PathLike[str]
 
 NORMALIZATIONS = ("symmetric", "unit", "imagenet", "none")
 FITS = ("stretch", "crop", "pad")
+SCALE_METHODS = ("standard", "minmax", "quantile")
 DRAWS_PER = ("sample", "key")
 DTYPES = ("float32", "float16", "bfloat16", "uint8")
 
@@ -176,3 +177,27 @@ def parse_bytes(value: Any) -> int:
     if size < 1:
         raise ValueError(value)
     return size
+
+
+def parse_scale(value: Any) -> dict[str, str] | None:
+    """From a dict, or from one or several NAME=METHOD."""
+    if isinstance(value, Mapping):
+        pairs = list(value.items())
+    else:
+        pairs = [_pair(text) for text in ([value] if isinstance(value, str) else value)]
+    methods: dict[str, str] = {}
+    for name, method in pairs:
+        if not isinstance(name, str):
+            raise OptionError(f"--scale takes names, not {name!r}.")
+        if method not in SCALE_METHODS:
+            raise OptionError(f"--scale has no method {method!r}. Give {name!r} one of: {listing(SCALE_METHODS)}.")
+        if methods.setdefault(name, method) != method:
+            raise OptionError(f"--scale gives {name!r} both {methods[name]} and {method}. Choose one.")
+    return dict(sorted(methods.items())) or None
+
+
+def _pair(text: object) -> tuple[str, str]:
+    if not isinstance(text, str) or "=" not in text:
+        raise OptionError(f"--scale takes NAME=METHOD, such as action=minmax, not {text!r}.")
+    name, _, method = text.rpartition("=")
+    return name, method

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 
 from rl_prep.batches.cropping import Cropping
-from rl_prep.building.dataset import open_dataset
 from rl_prep.core.arrays import Array
 from rl_prep.core.draws import Draws
 from rl_prep.core.errors import FolderError, OptionError
@@ -31,6 +30,7 @@ from rl_prep.loading.batcher import Batch, Batcher
 from rl_prep.loading.device import Mover, checked_device
 from rl_prep.loading.normalize import TorchNormalizer
 from rl_prep.recipes.windows import Windows
+from rl_prep.sets.dataset import open_dataset
 
 _TASKS, _TASK_BYTES, _FEWEST_BATCHES = 64, 256 << 20, 4
 

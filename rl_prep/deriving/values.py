@@ -11,6 +11,7 @@ import torch
 import xxhash
 
 from rl_prep.core.arrays import Array
+from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.errors import DataError
 from rl_prep.core.options import as_path
 from rl_prep.core.progress import warn
@@ -22,7 +23,6 @@ from rl_prep.disk.column import carrier_of, write_rows
 from rl_prep.disk.manifest import digest, hash_file
 from rl_prep.disk.specs import ColumnFile
 from rl_prep.disk.workspace import Workspace
-from rl_prep.sets.episode_set import EpisodeSet
 from rl_prep.sets.store import Store
 
 _FILE_BYTES = 256 << 20

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.errors import DataError
 from rl_prep.core.messages import count, listing
 from rl_prep.core.progress import warn
@@ -15,7 +16,6 @@ from rl_prep.ingest.marks import NO_ACTION, STARTS
 from rl_prep.ingest.reading import Reading
 from rl_prep.ingest.rows import StoreRows
 from rl_prep.sets.alignment import shown_alignment
-from rl_prep.sets.episode_set import EpisodeSet
 from rl_prep.sets.jumps import Doubt, Jumps
 from rl_prep.sources.files.frames import encoded, first_value
 from rl_prep.sources.layout import Layout

@@ -9,7 +9,6 @@ import torch
 from rl_prep.batches.cropping import Cropping
 from rl_prep.batches.executor import Executor, Gather, Prepared
 from rl_prep.batches.memory import check_fits, refusing_too_large
-from rl_prep.building.dataset import Dataset
 from rl_prep.core.arrays import Array
 from rl_prep.core.draws import Draws
 from rl_prep.core.plans import Finish, Plan, Read, convert
@@ -17,6 +16,7 @@ from rl_prep.core.streams import Stream
 from rl_prep.disk.manifest import digest
 from rl_prep.loading.normalize import TorchNormalizer
 from rl_prep.loading.texts import batch_value
+from rl_prep.sets.dataset import Dataset
 
 Batch = dict[str, torch.Tensor]  # but a key of texts holds a list of strings
 

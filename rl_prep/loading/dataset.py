@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike
 
-from rl_prep.building.dataset import open_dataset
 from rl_prep.core.arrays import Array
 from rl_prep.core.draws import Draws
 from rl_prep.core.errors import FolderError
@@ -22,6 +21,7 @@ from rl_prep.loading.epoch import NumberInEpoch, SharedEpoch
 from rl_prep.loading.normalize import TorchNormalizer
 from rl_prep.recipes.base import Recipe
 from rl_prep.sets.choice import Choice
+from rl_prep.sets.dataset import open_dataset
 from rl_prep.sets.scaling import Scaling
 
 

@@ -8,7 +8,6 @@ import msgspec
 import numpy as np
 import torch
 
-from rl_prep.building.dataset import saved_recipe
 from rl_prep.core.arrays import Array
 from rl_prep.core.draws import Permutation, key
 from rl_prep.core.errors import OptionError
@@ -23,6 +22,7 @@ from rl_prep.loading.makers import BatchMaker, Made
 from rl_prep.loading.normalize import TorchNormalizer
 from rl_prep.loading.schedule import Schedule
 from rl_prep.loading.texts import on_tensors
+from rl_prep.sets.dataset import saved_recipe
 
 
 class ReadyMade:

@@ -13,19 +13,17 @@ import numpy as np
 from rl_prep.core.arrays import Array
 from rl_prep.core.counts import SplitCounts
 from rl_prep.core.draws import Draws, Permutation, key
+from rl_prep.core.episode_set import EpisodeSet, column_chunks
 from rl_prep.core.errors import OptionError
 from rl_prep.core.messages import listing
-from rl_prep.core.options import Options, Rule, option
+from rl_prep.core.options import SCALE_METHODS, Options, Rule, option, parse_scale
 from rl_prep.core.plans import Aliases, Keys, Plan, Read
 from rl_prep.core.ranges import Ranges
 from rl_prep.core.streams import PADDING, Stream
 from rl_prep.recipes.cards import Card, Sample, Table
-from rl_prep.sets.episode_set import EpisodeSet
-from rl_prep.sets.scale_methods import METHODS, parse_scale
-from rl_prep.sets.statistics import column_chunks
 
 _SCALE = Rule(
-    f"Scale a column, or action, reward or state, by the training split's statistics: {listing(METHODS)}.",
+    f"Scale a column, or action, reward or state, by the training split's statistics: {listing(SCALE_METHODS)}.",
     list,
     parse=parse_scale,
     metavar="NAME=METHOD",

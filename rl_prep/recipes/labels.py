@@ -10,9 +10,9 @@ import numpy as np
 
 from rl_prep.core import names
 from rl_prep.core.arrays import Array
+from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.errors import DataError, OptionError
 from rl_prep.core.messages import shape_text
-from rl_prep.sets.episode_set import EpisodeSet
 
 
 class Timeline:

@@ -6,12 +6,11 @@ from math import prod
 import numpy as np
 
 from rl_prep.core.arrays import Array, Json
+from rl_prep.core.episode_set import EpisodeSet, column_chunks
 from rl_prep.core.messages import count, listing
 from rl_prep.report.findings import LEAVE_OUT, finding
 from rl_prep.report.scan import Scanned
 from rl_prep.report.statistics import MOST_DIMENSIONS, dimension_names, figure
-from rl_prep.sets.episode_set import EpisodeSet
-from rl_prep.sets.statistics import column_chunks
 
 _NEARLY_CONSTANT = 1e-5
 _FENCES = (("q01", "q99", 50), ("q10", "q90", 200))  # the second holds where wild values are over a hundredth

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rl_prep.building.dataset import Dataset
 from rl_prep.core.arrays import Array, Json
 from rl_prep.core.messages import listing
 from rl_prep.report.findings import finding
 from rl_prep.report.scan import Scanned
+from rl_prep.sets.dataset import Dataset
 from rl_prep.sets.store import Store
 
 _CODEC_LEVELS = 3  # the mean difference between two encodings of one frame

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from rl_prep.building.dataset import Dataset
 from rl_prep.core.arrays import Json
-from rl_prep.sets.episode_set import EpisodeSet
+from rl_prep.core.episode_set import EpisodeSet
+from rl_prep.sets.dataset import Dataset
 from rl_prep.sets.facts import reduced, returns
 from rl_prep.sets.merged import SOURCE, SOURCE_EPISODE
 

@@ -5,13 +5,13 @@ from math import prod
 
 import numpy as np
 
-from rl_prep.building.dataset import Dataset
 from rl_prep.core.arrays import Array, Json
+from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.messages import count
 from rl_prep.disk.manifest import StoreManifest
 from rl_prep.report.scan import Scanned, View
 from rl_prep.sets.alignment import shown_alignment
-from rl_prep.sets.episode_set import EpisodeSet
+from rl_prep.sets.dataset import Dataset
 from rl_prep.sets.jumps import Jumps
 from rl_prep.sets.store import Store
 from rl_prep.sources.options import as_flags

@@ -6,8 +6,8 @@ from math import prod
 import numpy as np
 
 from rl_prep.core.arrays import Array, Json
+from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.report.statistics import MOST_DIMENSIONS, column_values, dimension_names, figure
-from rl_prep.sets.episode_set import EpisodeSet
 
 _MOST_VALUES, _BINS = 32, 10
 

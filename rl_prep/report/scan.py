@@ -10,13 +10,13 @@ import numpy as np
 import xxhash
 
 from rl_prep.core.arrays import Array
+from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.progress import track
 from rl_prep.core.ranges import spans
 from rl_prep.core.streams import Stream
 from rl_prep.core.tasks import tick
 from rl_prep.jobs.engine import Threads
 from rl_prep.report.statistics import MOST_DIMENSIONS
-from rl_prep.sets.episode_set import EpisodeSet
 from rl_prep.sets.merged import SOURCE, SOURCE_EPISODE
 
 _TASK_ROWS = 1024

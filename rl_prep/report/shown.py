@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from rl_prep.building.dataset import Dataset, open_dataset
 from rl_prep.core.arrays import Array
 from rl_prep.core.draws import Draws
 from rl_prep.core.errors import OptionError
@@ -21,6 +20,7 @@ from rl_prep.loading.ready_made import ReadyMade
 from rl_prep.recipes.base import Recipe
 from rl_prep.recipes.cards import Sample
 from rl_prep.recipes.windows import Windows
+from rl_prep.sets.dataset import Dataset, open_dataset
 
 MOST_GIF_FRAMES = 1000
 _SEARCHED_BATCHES = 2000

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from rl_prep.core.arrays import Array, Json
+from rl_prep.core.episode_set import EpisodeSet, column_chunks
 from rl_prep.core.streams import BFLOAT16, Stream
-from rl_prep.sets.episode_set import EpisodeSet
-from rl_prep.sets.statistics import Moments, column_chunks, quantiles
+from rl_prep.sets.statistics import Moments, quantiles
 
 MOST_DIMENSIONS = 1024  # a column with more is a picture or an embedding, whose dimensions nobody reads one by one
 

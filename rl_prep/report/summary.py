@@ -3,7 +3,6 @@
 import msgspec
 import numpy as np
 
-from rl_prep.building.dataset import Dataset, open_dataset
 from rl_prep.core.arrays import Json
 from rl_prep.core.ids import ids_text
 from rl_prep.core.options import StrPath
@@ -18,6 +17,7 @@ from rl_prep.report.findings import episode_findings, reading_findings
 from rl_prep.report.histograms import column_histogram, histogram
 from rl_prep.report.scan import Scanned, scan
 from rl_prep.report.statistics import column_statistics
+from rl_prep.sets.dataset import Dataset, open_dataset
 from rl_prep.sets.scaling import SCALING_FILE, Scaling
 
 

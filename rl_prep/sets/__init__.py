@@ -1,1 +1,1 @@
-"""Episode sets: opening a store as one, and splitting it."""
+"""Stores and datasets as episode sets: opening, choosing, merging, splitting, measuring and testing them."""

@@ -12,10 +12,10 @@ from math import prod
 import numpy as np
 
 from rl_prep.core.arrays import Array
+from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.ranges import Ranges
 from rl_prep.core.streams import Stream
 from rl_prep.disk.camera import Camera
-from rl_prep.sets.episode_set import EpisodeSet
 
 _OFFSETS = (-1, 0, 1, 2)
 _VERDICTS = {0: "from", 1: "into"}

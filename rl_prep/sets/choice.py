@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from rl_prep.core.arrays import Array
+from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.errors import OptionError
 from rl_prep.core.ids import Ids, among, parse_ids
 from rl_prep.core.messages import count
 from rl_prep.core.options import Options, option
 from rl_prep.core.progress import note
-from rl_prep.sets.episode_set import EpisodeSet
 from rl_prep.sets.where import holds
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from rl_prep.core.arrays import Array
+from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.episodes import Episodes
 from rl_prep.core.streams import Stream
-from rl_prep.sets.episode_set import EpisodeSet
 
 REDUCTIONS = ("sum", "min", "max", "mean", "first", "last")
 

@@ -14,11 +14,11 @@ import numpy as np
 
 from rl_prep.core import clocks
 from rl_prep.core.arrays import Array
+from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.messages import count
 from rl_prep.core.ranges import Ranges
 from rl_prep.core.streams import Stream
 from rl_prep.sets.alignment import numbers_of, spread_rows, state_columns, thumbs
-from rl_prep.sets.episode_set import EpisodeSet
 
 _CLEARLY = 2  # times as far as the usual step
 _FEW_STEPS, _CLEARLY_AMONG_FEW = 10, 4

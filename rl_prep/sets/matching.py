@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.errors import DataError, OptionError
 from rl_prep.core.messages import count, listing, shape_text
 from rl_prep.core.progress import warn
 from rl_prep.core.streams import Stream
 from rl_prep.disk.camera import Camera
 from rl_prep.disk.specs import LeftOut
-from rl_prep.sets.episode_set import EpisodeSet
 from rl_prep.sets.merged import SOURCE, SOURCE_EPISODE
 
 Matched = dict[str, list[str | None]]  # a merged stream, and each store's own name for it

@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 import numpy as np
 
 from rl_prep.core.arrays import Array
+from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.episodes import Episodes
 from rl_prep.core.errors import DataError
 from rl_prep.core.ranges import Parts
@@ -13,7 +14,6 @@ from rl_prep.core.streams import Chain, InMemory, Stream
 from rl_prep.disk.camera import Camera
 from rl_prep.disk.column import Column
 from rl_prep.disk.specs import MergeSpec, StoreSpec
-from rl_prep.sets.episode_set import EpisodeSet
 
 SOURCE, SOURCE_EPISODE = "source", "source_episode"
 

@@ -1,6 +1,6 @@
 """Statistics of each dimension of a column, over its finite values, read a part at a time."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from math import prod
 
@@ -8,21 +8,11 @@ import numpy as np
 
 from rl_prep.core.arrays import Array
 from rl_prep.core.draws import Permutation, key
-from rl_prep.sets.episode_set import EpisodeSet
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 MOST_EXACT_VALUES = 1 << 24  # the quantiles of a column with more come from a sample of its rows
-_CHUNK_VALUES = 1 << 18
 
 Chunks = Callable[[], Iterable[Array]]  # gives the same parts [n, ...] each time
-
-
-def column_chunks(chosen: EpisodeSet, name: str) -> Iterator[tuple[Array, Array]]:
-    """Every row once, without fillers, and their values as [rows, size]."""
-    column = chosen.columns[name]
-    size = prod(column.shape)
-    for _, rows in chosen.episodes.rows(fillers=not column.filler).chunks(max(_CHUNK_VALUES // max(size, 1), 1)):
-        yield rows, column.take(rows).reshape(len(rows), size)
 
 
 class Moments:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.errors import FolderError
 from rl_prep.core.streams import Stream
 from rl_prep.disk.camera import Camera
@@ -22,7 +23,6 @@ from rl_prep.disk.manifest import (
     parents_of,
 )
 from rl_prep.disk.specs import StoreSpec
-from rl_prep.sets.episode_set import EpisodeSet
 from rl_prep.sets.merged import merged_set
 
 

@@ -8,10 +8,10 @@ from math import isnan, prod
 import numpy as np
 
 from rl_prep.core.arrays import Array
+from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.errors import OptionError
 from rl_prep.core.messages import count, listing
 from rl_prep.core.streams import Stream
-from rl_prep.sets.episode_set import EpisodeSet
 from rl_prep.sets.facts import REDUCTIONS, reduced, returns
 
 _OPERATORS = {"==": operator.eq, "=": operator.eq, "!=": operator.ne, "<=": operator.le, ">=": operator.ge}

@@ -7,7 +7,6 @@ from math import prod
 import msgspec
 import numpy as np
 
-from rl_prep.building.dataset import Dataset
 from rl_prep.core.errors import NoRoom, OptionError
 from rl_prep.core.messages import listing, size_text
 from rl_prep.core.progress import note, warn
@@ -22,6 +21,7 @@ from rl_prep.jobs.engine import Engine
 from rl_prep.jobs.job import Job, Task
 from rl_prep.loading.batcher import Batcher
 from rl_prep.recipes.base import Samples
+from rl_prep.sets.dataset import Dataset
 from rl_prep.shards.decoding import decode_cameras
 from rl_prep.shards.jpeg import bytes_a_frame, fits_jpeg
 from rl_prep.shards.request import Request

@@ -7,7 +7,6 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from rl_prep.building.dataset import Dataset
 from rl_prep.core.arrays import Array
 from rl_prep.core.progress import track
 from rl_prep.disk.camera import Camera, frame_runs
@@ -18,6 +17,7 @@ from rl_prep.disk.workspace import SCRATCH, replacing
 from rl_prep.jobs.engine import Engine
 from rl_prep.jobs.job import Job
 from rl_prep.loading.makers import FromSamples
+from rl_prep.sets.dataset import Dataset
 from rl_prep.shards.decoding import decode_cameras
 from rl_prep.shards.request import Request
 

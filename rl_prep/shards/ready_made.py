@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from rl_prep.batches.memory import check_fits
-from rl_prep.building.dataset import Dataset
 from rl_prep.core.arrays import Array
 from rl_prep.core.messages import count, size_text
 from rl_prep.core.plans import Read, convert
@@ -28,6 +27,7 @@ from rl_prep.loading.order import Order
 from rl_prep.loading.schedule import Schedule
 from rl_prep.loading.texts import TEXT, is_texts
 from rl_prep.recipes.base import Samples
+from rl_prep.sets.dataset import Dataset
 from rl_prep.shards.compact import compact_size
 from rl_prep.shards.decode_ahead import decode_ahead, frames_to_decode, with_decoded
 from rl_prep.shards.request import Request

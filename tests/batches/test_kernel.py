@@ -17,13 +17,13 @@ from hypothesis import strategies as st
 from rl_prep import RlPrepError, Windows, shard
 from rl_prep.batches import kernel
 from rl_prep.batches.executor import Executor
-from rl_prep.building.dataset import open_dataset
 from rl_prep.core import compiled
 from rl_prep.core.options import DTYPES, NORMALIZATIONS
 from rl_prep.core.plans import Crop, Plan, Read
 from rl_prep.core.streams import InMemory
 from rl_prep.disk.manifest import read_manifest, seal
 from rl_prep.loading.normalize import TorchNormalizer
+from rl_prep.sets.dataset import open_dataset
 
 
 class Frames(InMemory):

@@ -19,7 +19,7 @@ def inspect(path, *options):
 
 
 def test_statistics_are_exact_and_leave_out_val_fillers_and_oversampling(store, tmp_path, monkeypatch):
-    monkeypatch.setattr("rl_prep.sets.statistics._CHUNK_VALUES", 7)
+    monkeypatch.setattr("rl_prep.core.episode_set._CHUNK_VALUES", 7)
     dataset = build(store, tmp_path / "set", Critic(), val=0.3)
     for path in (dataset, shard(dataset, tmp_path / "compact", compact=True)):
         summary = inspect(path)

@@ -24,8 +24,8 @@ from rl_prep import (
     fetch,
     shard,
 )
-from rl_prep.building.dataset import open_dataset
 from rl_prep.sets import statistics
+from rl_prep.sets.dataset import open_dataset
 
 LENGTHS = (9, 1, 2, 14, 5, 30)
 COLUMNS = {"state": "observations", "action": "actions", "reward": "rewards"}
@@ -126,7 +126,7 @@ def test_a_rare_value_is_a_quantile(tmp_path):
 
 def test_many_values_are_sampled_for_quantiles_alone(tmp_path, monkeypatch):
     monkeypatch.setattr(statistics, "MOST_EXACT_VALUES", 1000)
-    monkeypatch.setattr(statistics, "_CHUNK_VALUES", 700)
+    monkeypatch.setattr("rl_prep.core.episode_set._CHUNK_VALUES", 700)
     store, recipe = one_column(tmp_path, np.arange(10_001.0)), Windows(scale="state=quantile")
     folder = build(store, tmp_path / "set", recipe)
     spec = json.loads((folder / "manifest.json").read_text())["selection"]["scaled"]["observations"]

@@ -1,20 +1,33 @@
 """What is measured on a dataset's training split: the statistics of its columns, and the scaling made from them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
 
 from rl_prep.core.arrays import Array
+from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.errors import DataError, OptionError
 from rl_prep.core.messages import count, listing
 from rl_prep.disk.manifest import ScaledSpec
 from rl_prep.recipes.base import Recipe, Samples, Split
 from rl_prep.recipes.goals import Goals
-from rl_prep.sets.episode_set import EpisodeSet
-from rl_prep.sets.scale_methods import LEAST_RANGE, center_and_spread
 from rl_prep.sets.scaling import Scale, Scaling
 from rl_prep.sets.statistics import Statistics, measure
+
+_BOUNDS = {"minmax": ("min", "max"), "quantile": ("q01", "q99")}  # what goes to -1 and to 1
+LEAST_RANGE = 1e-4
+
+
+def center_and_spread(method: str, figures: Mapping[str, Array]) -> tuple[Array, Array, Array]:
+    """Also which dimensions vary so little that they are only centred."""
+    if method == "standard":
+        center, spread, flat = figures["mean"], figures["std"], figures["std"] < LEAST_RANGE
+    else:
+        low, high = (figures[name] for name in _BOUNDS[method])
+        center, spread, flat = (low + high) / 2, (high - low) / 2, high - low < LEAST_RANGE
+    return np.asarray(center), np.where(flat, 1.0, spread), np.asarray(flat)
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import msgspec
 import numpy as np
 import xxhash
 
-from rl_prep.building.measures import Fitted, Measures
 from rl_prep.core.arrays import Array, Size
 from rl_prep.core.counts import SplitCounts
+from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.episodes import Episodes
 from rl_prep.core.errors import OptionError
 from rl_prep.core.messages import listing
@@ -22,7 +22,7 @@ from rl_prep.recipes.base import Recipe, Samples, Split
 from rl_prep.recipes.registry import RECIPES
 from rl_prep.recipes.windows import Windows
 from rl_prep.sets.choice import Choice
-from rl_prep.sets.episode_set import EpisodeSet
+from rl_prep.sets.measures import Fitted, Measures
 from rl_prep.sets.scaling import SCALING_FILE, Scaling
 from rl_prep.sets.split import held_out
 from rl_prep.sets.store import Store, open_store

@@ -3,9 +3,10 @@
 Choosing episodes, resizing and swapping a stream each give another set, and copy no frame.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import prod
 from typing import TYPE_CHECKING
 
 from rl_prep.core import names
@@ -17,6 +18,8 @@ from rl_prep.core.streams import Stream
 
 if TYPE_CHECKING:
     from rl_prep.disk.camera import Camera
+
+_CHUNK_VALUES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -61,3 +64,11 @@ class EpisodeSet:
         if names.match(name, self.cameras) and not cameras:
             raise OptionError(f"{option} takes a column, but {name!r} is a camera. Cameras go in --obs.")
         raise OptionError(f"There is no column {name!r}. Give {option} one of: {listing(known, 100)}.")
+
+
+def column_chunks(chosen: EpisodeSet, name: str) -> Iterator[tuple[Array, Array]]:
+    """Every row once, without fillers, and their values as [rows, size]."""
+    column = chosen.columns[name]
+    size = prod(column.shape)
+    for _, rows in chosen.episodes.rows(fillers=not column.filler).chunks(max(_CHUNK_VALUES // max(size, 1), 1)):
+        yield rows, column.take(rows).reshape(len(rows), size)

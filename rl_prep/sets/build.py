@@ -5,13 +5,13 @@ from pathlib import Path
 
 import msgspec
 
-from rl_prep.building.dataset import open_dataset
 from rl_prep.core.ids import Ids
 from rl_prep.core.options import StrPath, as_path, whole
 from rl_prep.disk.manifest import DatasetManifest, digest
 from rl_prep.jobs.job import check_output, start_job
 from rl_prep.recipes.base import Recipe
 from rl_prep.sets.choice import Choice
+from rl_prep.sets.dataset import open_dataset
 
 
 def build(
