@@ -1,16 +1,20 @@
 """Errors meant for users. Each message names the cause and the remedy."""
 
+from rl_prep.core.keywords import with_keywords
 from rl_prep.core.messages import printable
 
 
 class RlPrepError(Exception):
-    """The base of every error that rl-prep raises on purpose. Each argument is one line of the message."""
+    """The base of every error that rl-prep raises on purpose. Each argument is one line of the message.
+
+    The lines name flags, and the command line prints them so. As a string, the error names Python's keywords.
+    """
 
     def __init__(self, *lines: str) -> None:
         super().__init__(*map(printable, lines))
 
     def __str__(self) -> str:
-        return "\n".join(self.args)
+        return "\n".join(map(with_keywords, self.args))
 
 
 class OptionError(RlPrepError, ValueError):

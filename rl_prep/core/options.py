@@ -4,13 +4,14 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from rl_prep.core import keywords
 from rl_prep.core.errors import OptionError
 from rl_prep.core.messages import listing
 
@@ -69,6 +70,13 @@ def option(default: Any, help: str, kind: type | None = None, **rule: Any) -> An
 
 @dataclass(frozen=True)
 class Options:
+    def __init_subclass__(cls) -> None:
+        for name, spec in vars(cls).items():
+            if rule := isinstance(spec, Field) and spec.metadata.get("rule"):
+                keywords.declare(
+                    name, rule.kind is bool, rule.kind is list and "=" in (rule.metavar or ""), rule.choices
+                )
+
     def __post_init__(self) -> None:
         for spec in fields(self):
             value = getattr(self, spec.name)

@@ -75,7 +75,7 @@ def evidence_of(found: EpisodeSet) -> str | None:
     try:
         return shown_alignment(found)
     except DataError as error:  # a frame that fails only in decoding does not stop a fetch, which only copies it
-        warn(f"The alignment was not checked. {error}")
+        warn(f"The alignment was not checked. {error.args[0]}")
         return None
 
 
@@ -160,7 +160,7 @@ def check_bounds(reading: Reading, rows: StoreRows, found: EpisodeSet) -> Iterat
     try:
         doubt = next(_doubts(_jumps(layout, rows, found), rows, layout), None)
     except DataError as error:
-        warn(f"The episodes' bounds were not checked. {error}")
+        warn(f"The episodes' bounds were not checked. {error.args[0]}")
         return
     if doubt and doubt.kind == "late_reset" and layout.mapping.bounds == "whole":
         raise DataError(

@@ -157,7 +157,7 @@ class CriticSamples(Samples):
         try:
             return self.set.find(self._recipe.target, "--target")
         except OptionError as error:
-            raise OptionError(f"{error} For demonstrations without rewards, use {otherwise}.") from None
+            raise OptionError(f"{error.args[0]} For demonstrations without rewards, use {otherwise}.") from None
 
     def _suggestion(self, timeline: Timeline) -> str:
         """Name some choices that do find events, in fewer than half of the rows."""

@@ -196,7 +196,7 @@ class FetchOptions(RunOptions):
             try:
                 self.with_entries({key: value})
             except OptionError as error:
-                raise OptionError(f"{lines[key]}: {error}") from None
+                raise OptionError(f"{lines[key]}: {error.args[0]}") from None
         return replace(self.with_entries(entries), lines={key: lines[key] for key in entries})
 
     def where(self, key: str) -> str:
