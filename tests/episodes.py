@@ -1,10 +1,13 @@
 """Episodes that identify themselves: a state is (episode, step), and a frame shows both as grey levels."""
 
 import io
+import re
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from typer.testing import CliRunner
@@ -110,3 +113,11 @@ def decode_video(path, index, numbers, orientation=1):
     files = {name: FileEntry(path.with_name(name).stat().st_size, "") for name in (path.name, "index.npy")}
     spec = VideoFile(file=path.name, count=len(index), index="index.npy", orientation=orientation)
     return open_frames(ListedFiles(path.parent, files), spec).decode(np.array(numbers), 3)
+
+
+@contextmanager
+def refused(kind, match):
+    """As `pytest.raises`, but for the message as a command gives it, with flags in place of keywords."""
+    with pytest.raises(kind) as raised:
+        yield raised
+    assert re.search(match, "\n".join(raised.value.args)), raised.value.args

@@ -1,5 +1,7 @@
 """Errors meant for users. Each message names the cause and the remedy."""
 
+from collections.abc import Sequence
+
 from rl_prep.core.keywords import with_keywords
 from rl_prep.core.messages import printable
 
@@ -31,6 +33,14 @@ class DataError(RlPrepError, ValueError):
 
 class Unanswered(DataError):
     """A fact about the data is not known. The finished work is kept for the run that states it."""
+
+    def __init__(self, *lines: str, in_python: Sequence[str] = ()) -> None:
+        """`in_python` has the lines with calls in place of commands."""
+        super().__init__(*lines)
+        self._in_python = in_python
+
+    def __str__(self) -> str:
+        return str(RlPrepError(*(self._in_python or self.args)))
 
 
 class FolderError(RlPrepError):

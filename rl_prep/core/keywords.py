@@ -3,11 +3,12 @@
 import re
 from collections.abc import Collection
 
-_KEPT = r"""`[^`]*`|(?<!\w)'[^']*'|"[^"]*"|\brl-prep (?:fetch|build-\w+|derive|merge|shard|inspect|preview) \S+ -.*"""
+_KEPT = r"""^ .*|`[^`]*`|(?<!\w)'[^']*'|"[^"]*"|\brl-prep (?:fetch|build-\w+|derive|merge|shard|inspect) \S+ -.*"""
 _WORD = r"""'[^']*'|"[^"]*"|[^\s()]*[^\s().,;:]"""
 _FLAG = re.compile(rf"{_KEPT}|(?<![\w/.-])--(?P<name>[a-z]+(?:-[a-z]+)*)\b(?![=/-]|\.\w)(?: (?!--)(?P<word>{_WORD}))?")
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 _LIKE_A_VALUE = re.compile(r"""['"]|[A-Z][A-Z,]+$|.*[\d=_/*]""")
+_LAST_WORD = re.compile(r"(?!(too|instead|alone|either|again|does|says|asks|is)\b)[\w-]+(\.( |$)|$)")
 
 _switches: set[str] = set()
 _dicts: set[str] = set()
@@ -32,9 +33,10 @@ def _keyword(found: re.Match[str]) -> str:
     if not found["name"]:
         return found[0]
     name, word = found["name"].replace("-", "_"), found["word"] or ""
+    ends_sentence = word and _LAST_WORD.match(found.string, found.start("word"))
     if (switch := name.removeprefix("no_")) in _switches:
         keyword = f"{switch}={switch == name}"
-    elif word in _choices.get(name, ()) or _LIKE_A_VALUE.match(word):
+    elif word in _choices.get(name, ()) or _LIKE_A_VALUE.match(word) or ends_sentence:
         return f"{name}={_value(name, word)}"
     else:
         keyword = f"`{name}`"
@@ -42,5 +44,5 @@ def _keyword(found: re.Match[str]) -> str:
 
 
 def with_keywords(line: str) -> str:
-    """`--val 0.1` becomes val=0.1. Whole commands, and all that is in quotes, stay as they are."""
+    """`--val 0.1` becomes val=0.1. Whole commands, indented lines and all that is in quotes stay as they are."""
     return _FLAG.sub(_keyword, line)

@@ -20,31 +20,34 @@ class Call:
     out: Path | None
     options: FetchOptions
 
-    def with_answer(self, entries: Entries) -> str:
+    def with_answer(self, entries: Entries, in_python: bool) -> str:
         options = self.options.with_entries(entries)
         given = {
             spec.name: value
             for spec in fields(options)
             if spec.metadata and spec.name != "plan" and (value := getattr(options, spec.name)) != spec.default
         }
-        if self.source is None:
-            keywords = "".join(f", {name}={value!r}" for name, value in given.items())
-            return f"rl_prep.fetch(episodes, {str(self.out or 'STORE')!r}{keywords})"
-        return " ".join(
-            ["rl-prep fetch", shell_path(self.source), "-o", shell_path(self.out or "STORE"), *as_flags(given)]
-        )
+        if in_python or self.source is None:
+            keywords = "".join(
+                f", {name}={str(value) if isinstance(value, Path) else value!r}" for name, value in given.items()
+            )
+            source = "episodes" if self.source is None else repr(self.source)
+            return f"rl_prep.fetch({source}, {str(self.out or 'STORE')!r}{keywords})"
+        words = [shell_path(self.source), "-o", shell_path(self.out or "STORE"), *as_flags(given)]
+        return f"rl-prep fetch {' '.join(words)}"
 
-    def lines(self, question: Question) -> list[str]:
+    def lines(self, question: Question, in_python: bool = False) -> list[str]:
         lines = [question.text, *(f"    {line}" for line in question.shown)]
         for number, answer in enumerate(question.answers, 1):
-            lines += [f"  {number}. {answer.meaning}:", f"     {self.with_answer(answer.entries)}"]
+            lines += [f"  {number}. {answer.meaning}:", f"     {self.with_answer(answer.entries, in_python)}"]
         return lines
 
     def ask(self, question: Question) -> Entries:
         """The answer that the user chooses on a terminal. Without one, it stops."""
-        chosen = progress.prompt(self.lines(question), len(question.answers)) if progress.prompt else None
-        if chosen is None:
-            raise Unanswered(*(["No answer was chosen."] if progress.prompt else self.lines(question))) from None
+        if not progress.prompt:
+            raise Unanswered(*self.lines(question), in_python=self.lines(question, in_python=True)) from None
+        if (chosen := progress.prompt(self.lines(question), len(question.answers))) is None:
+            raise Unanswered("No answer was chosen.") from None
         return question.answers[chosen].entries
 
     def plan(self, mapping: Mapping, questions: Sequence[Question]) -> str:

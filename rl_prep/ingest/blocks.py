@@ -9,7 +9,6 @@ import numpy as np
 from rl_prep.core import names
 from rl_prep.core.arrays import Array
 from rl_prep.core.errors import DataError
-from rl_prep.ingest.marks import AFTER_GAP, NO_ACTION, OPENS
 from rl_prep.sources.episodes import Reader, Steps, Unit
 from rl_prep.sources.files.errors import reading
 from rl_prep.sources.files.views import block_rows
@@ -17,6 +16,16 @@ from rl_prep.sources.layout import Layout
 from rl_prep.sources.offsets import find_bounds
 from rl_prep.sources.roles import KEYS, OFFSETS
 from rl_prep.sources.shaping import Shaped, flattened, rows_of, shaped, with_rewards_moved_up
+
+# What a source says about each row, as the bits of one byte: its marks.
+OPENS = 1  # the first row of a file of arrays, a group, a record or a recording, or one that offsets point to
+STARTS = 2  # a start flag is set
+AFTER_GAP = 4  # rows or frames were lost before it
+TERMINAL, TRUNCATED, DONE = 8, 16, 32
+NO_ACTION = 64
+INVALID = 128
+ENDED = TERMINAL | TRUNCATED | DONE
+
 
 _FRAMES_AT_ONCE = 64
 

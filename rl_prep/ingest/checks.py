@@ -12,7 +12,7 @@ from rl_prep.core.errors import DataError
 from rl_prep.core.messages import count, listing
 from rl_prep.core.progress import warn
 from rl_prep.disk import images
-from rl_prep.ingest.marks import NO_ACTION, STARTS
+from rl_prep.ingest.blocks import NO_ACTION, STARTS
 from rl_prep.ingest.reading import Reading
 from rl_prep.ingest.rows import StoreRows
 from rl_prep.sets.alignment import shown_alignment
@@ -25,6 +25,13 @@ from rl_prep.sources.questions import Answer, Question, brief
 from rl_prep.sources.roles import FLAGS, OFFSETS
 
 MEANINGS = {"from": "a row's action followed its observation", "into": "a row's action led to its observation"}
+_ANSWERS = {  # for each kind of doubt, what it means to act on it, and not to
+    "hidden_bounds": ("They are the episodes' bounds", "The episodes are right as they are"),
+    "late_reset": ("The environment reset itself a step late", "The rows are right"),
+    "early_reset": ("Drop those rows", "The rows are right"),
+    "false_bounds": ("Episodes go on from one file into the next", "Each file ends an episode"),
+    "gaps": ("End an episode at each", "The rows follow each other all the same"),
+}
 
 
 @dataclass(frozen=True)
@@ -58,11 +65,8 @@ def _both_readings(found: EpisodeSet) -> list[str]:
     at = int((episodes.lengths > 2).argmax())
     rows = np.arange(episodes.starts[at], min(episodes.starts[at] + 3, episodes.stops[at]))
     state = found.columns[found.state] if found.state else None
-    seen = (
-        list(map(brief, state.take(rows)))
-        if state
-        else [f"{'frame' if found.cameras else 'row'} {step}" for step in range(len(rows))]
-    )
+    numbered = [f"{'frame' if found.cameras else 'row'} {step}" for step in range(len(rows))]
+    seen = list(map(brief, state.take(rows))) if state else numbered
     acted = list(map(brief, found.columns[name].take(rows)))
     return [
         f"{side}:  {seen[0]}"
@@ -96,9 +100,8 @@ def check_alignment(
     if not mapping.alignment:
         problem = "neither its format nor its data says"
     elif is_by_names and (acts_on_reset or (evidence not in (None, mapping.alignment) and not len(rows.fillers))):
-        problem = (
-            f"it is named like {layout.title}, where {MEANINGS[mapping.alignment]}, but its data goes against that"
-        )
+        meaning = MEANINGS[mapping.alignment]
+        problem = f"it is named like {layout.title}, where {meaning}, but its data goes against that"
     else:
         return
     yield Question(
@@ -112,29 +115,14 @@ def check_alignment(
 
 
 def _question(doubt: Doubt, layout: Layout, file: str) -> Question:
-    mapping, remedy = layout.mapping, doubt.remedy
-    answers: dict[str, tuple[str, str, Entries]] = {
-        "hidden_bounds": (
-            "They are the episodes' bounds",
-            "The episodes are right as they are",
-            {"bounds": mapping.bounds},
-        ),
-        "late_reset": ("The environment reset itself a step late", "The rows are right", {"autoreset": "none"}),
-        "early_reset": ("Drop those rows", "The rows are right", {"autoreset": "none"}),
-        "false_bounds": (
-            "Episodes go on from one file into the next",
-            "Each file ends an episode",
-            {"bounds": mapping.bounds},
-        ),
-        "gaps": ("End an episode at each", "The rows follow each other all the same", {"gaps": "ignore"}),
-    }
-    yes, no, refusal = answers[doubt.kind]
-    if doubt.kind == "hidden_bounds":
-        (key, (name,)), ids = next(iter(remedy.items())), layout.roles.get("episode", ())
-        remedy = {key: (*ids, name) if key == "columns.episode" else (name,)}
-        if key == "columns.done":  # flags cut only where nothing else does
-            others = (role for role in ("episode", "step", *OFFSETS) if layout.role(role))
-            remedy |= {f"columns.{role}": () for role in others} | {"bounds": "marked"}
+    (yes, no), remedy = _ANSWERS[doubt.kind], doubt.remedy
+    key = next(iter(remedy))
+    refusal = {"autoreset": {key: "none"}, "gaps": {key: "ignore"}}.get(key, {"bounds": layout.mapping.bounds})
+    if key == "columns.episode":
+        remedy = {key: (*layout.roles.get("episode", ()), *remedy[key])}
+    elif key == "columns.done":  # flags cut only where nothing else does
+        others = (role for role in ("episode", "step", *OFFSETS) if layout.role(role))
+        remedy = remedy | {f"columns.{role}": () for role in others} | {"bounds": "marked"}
     return Question(f"{file}: {doubt.message}", [Answer(yes, remedy), Answer(no, refusal)], doubt.shown)
 
 
@@ -148,7 +136,7 @@ def _doubts(jumps: Jumps, rows: StoreRows, layout: Layout) -> Iterator[Doubt]:
         yield from jumps.hidden_bounds()
     if not mapping.autoreset and not mapping.trim_end and mapping.basis["bounds"] != "format":
         yield from (own for own in jumps.wrong_resets() if own.kind != "late_reset" or mapping.alignment != "into")
-    if not mapping.gaps:
+    if not mapping.gaps and mapping.format != "lerobot":  # whose rows keep the stated rate by definition
         is_open = not is_counted and "time" not in mapping.columns and not mapping.is_stated("bounds")
         yield from jumps.gaps(layout.role("time"), any_column=is_open)
     if mapping.bounds == "marked" and not mapping.is_stated("bounds") and not layout.role("step"):
@@ -164,7 +152,8 @@ def check_bounds(reading: Reading, rows: StoreRows, found: EpisodeSet) -> Iterat
         return
     if doubt and doubt.kind == "late_reset" and layout.mapping.bounds == "whole":
         raise DataError(
-            f"{reading.survey.file}: {doubt.message} Each first row belongs to another episode. Drop it when you record, or say --autoreset none."
+            f"{reading.survey.file}: {doubt.message} Each first row belongs to another episode. Drop it when "
+            "you record, or say --autoreset none."
         )
     if doubt and doubt.is_sure and doubt.kind in ("late_reset", "false_last_state"):
         warn(f"{doubt.message} It is read as with {' '.join(as_flags(doubt.remedy))}.")
@@ -175,17 +164,13 @@ def check_bounds(reading: Reading, rows: StoreRows, found: EpisodeSet) -> Iterat
 
 
 def check_last_states(reading: Reading, rows: StoreRows) -> None:
-    lacking = rows.table["id"][~rows.table["last_filler"]]
-    if (
-        reading.survey.has_last
-        and 0 < len(lacking) < len(rows.table)
-        and not reading.layout.mapping.trim_end
-        and reading.layout.mapping.bounds == "whole"
-    ):
+    lacking, mapping = rows.table["id"][~rows.table["last_filler"]], reading.layout.mapping
+    should_all = reading.survey.has_last and mapping.bounds == "whole" and not mapping.trim_end
+    if should_all and 0 < len(lacking) < len(rows.table):
         warn(
-            f"There are as many observations as actions in {count(len(lacking), 'episode')} ({listing(lacking)}), where "
-            "the others have one more. The last state counts as not recorded. If it is the first that is missing, "
-            "leave those out with --episodes."
+            f"There are as many observations as actions in {count(len(lacking), 'episode')} ({listing(lacking)}), "
+            "where the others have one more. The last state counts as not recorded. If it is the first that is "
+            "missing, leave those out with --episodes."
         )
 
 

@@ -15,8 +15,8 @@ from rl_prep.core.tasks import tick
 from rl_prep.disk.manifest import digest
 from rl_prep.disk.specs import ColumnFile, ColumnSpec
 from rl_prep.disk.workspace import Workspace
+from rl_prep.ingest.blocks import ENDED
 from rl_prep.ingest.column_types import INT64_MAX, NoType, column_type, float32_ruins, were_integers
-from rl_prep.ingest.marks import ENDED
 from rl_prep.ingest.reading import Reading
 from rl_prep.ingest.rows import StoreRows
 from rl_prep.ingest.scratch import ScratchTable

@@ -8,7 +8,7 @@ The rows arrive as *runs*: stretches that plainly follow each other. The first o
 4. End flags end one. So does the end of a file, unless the next is a numbered piece of the same table.
 
 Start flags always count, and parallel environments are always kept apart. Afterwards `split` can cut at single rows:
-at gaps in time, and where a row is not the next observation that the row before it recorded.
+at gaps in time, at a time limit, and where a row is not the next observation that the row before it recorded.
 """
 
 import re
@@ -20,7 +20,7 @@ import numpy as np
 from rl_prep.core.arrays import Array
 from rl_prep.core.errors import DataError
 from rl_prep.core.messages import count, natural
-from rl_prep.ingest.marks import AFTER_GAP, DONE, ENDED, NO_ACTION, OPENS, STARTS, TERMINAL, TRUNCATED
+from rl_prep.ingest.blocks import AFTER_GAP, DONE, ENDED, NO_ACTION, OPENS, STARTS, TERMINAL, TRUNCATED
 from rl_prep.ingest.texts import is_number
 from rl_prep.sources.episodes import Unit
 from rl_prep.sources.layout import Layout
@@ -211,7 +211,7 @@ def gaps_in(runs: Runs) -> Array:
 
 
 def _ids(runs: Runs, new: Array, are_own: bool, by_part: bool) -> tuple[Array, bool, bool]:
-    """The column's ids, else those of parts that are an episode each. Says if they tell, and if they are the column's."""
+    """The ids of the column, else of parts that are an episode each; whether either tells; and whether the column."""
 
     def are_unique(ids: Array) -> bool:
         return len(np.unique(ids)) == len(ids)
@@ -229,9 +229,8 @@ def _explain(found: Cut, runs: Runs, new: Array, layout: Layout) -> None:
         start = layout.role("first") or layout.role("episode_starts")
         rule = "ends at each done flag, and at the end of a file" if layout.flags else f"starts at {start}"
         whole = "is a recording" if layout.mapping.format == "footage" else "is a file"
-        found.notes.append(
-            f"There is no episode or step column, so an episode {rule if layout.flags or start else whole}."
-        )
+        rule = rule if layout.flags or start else whole
+        found.notes.append(f"There is no episode or step column, so an episode {rule}.")
     if not found.in_order:
         found.notes.append("The episodes' rows were interleaved or shuffled, and are put in order.")
     ended = runs["last"] & ENDED > 0
@@ -282,3 +281,11 @@ def split(found: Cut, rows: Array) -> Cut:
     runs, starts = _split_runs(found.runs, rows)
     runs["episode"] += rows.searchsorted(starts, side="right")
     return replace(found, runs=runs, ids=np.arange(len(found.ids) + len(rows)), own_ids=False)
+
+
+def cut_at_time_limit(found: Cut, limit: int | None) -> Cut:
+    if not limit:
+        return found
+    lengths = np.bincount(found.runs["episode"], found.runs["length"]).astype(np.int64)
+    cuts = [np.arange(stop - rows + limit, stop, limit) for stop, rows in zip(np.cumsum(lengths), lengths, strict=True)]
+    return split(found, np.concatenate(cuts))

@@ -25,8 +25,8 @@ from rl_prep.sources.formats.registry import open_source
 from rl_prep.sources.mapping import Mapping
 from rl_prep.sources.options import FetchOptions
 from rl_prep.sources.places.base import Files
+from rl_prep.sources.places.folder import LocalFiles
 from rl_prep.sources.places.in_memory import on_disk
-from rl_prep.sources.places.locate import open_files
 from rl_prep.sources.questions import Asked
 
 
@@ -52,14 +52,31 @@ def fetch(source: Any, out: StrPath | None = None, **options: Any) -> Path | str
             source = stack.enter_context(on_disk(source, chosen.split, near))
             call = replace(call, options=replace(chosen, split=None))
         if chosen.plan or not call.out:
-            return _plan(*open_files(source, call.options.with_mapping()), call)
+            return _plan(*_open_files(source, call.options.with_mapping()), call)
         engine, out = stack.enter_context(open_engine(chosen)), call.out
         while True:
             try:
-                _fetch(*open_files(source, call.options.with_mapping()), out, engine)
+                _fetch(*_open_files(source, call.options.with_mapping()), out, engine)
                 return out
             except Asked as asked:
                 call = replace(call, options=call.options.with_entries(call.ask(asked.questions[0])))
+
+
+def _open_files(source: StrPath, options: FetchOptions) -> tuple[Files, FetchOptions]:
+    """The source's files, and the options with whatever a Hub address adds. A path that exists wins over a Hub id."""
+    if source and Path(source).expanduser().exists():
+        if options.revision:
+            raise OptionError(
+                f"--revision is for the Hub, but {source} is a path on this machine. Leave it out, or give a URL."
+            )
+        return LocalFiles(Path(source).expanduser(), options.subdir), options
+    from huggingface_hub import constants
+
+    from rl_prep.sources.places.hub import HubFiles
+    from rl_prep.sources.places.hub_address import parse_address
+
+    repo, options = parse_address(os.fspath(source), options, constants.ENDPOINT)
+    return HubFiles(repo, options.revision, options.subdir), options
 
 
 def _reading(files: Files, options: FetchOptions) -> Reading:
@@ -71,13 +88,10 @@ def _job_key(out: Path, fingerprint: str, reading: Reading) -> str:
     """A finished store of these files and options keeps its key, so that it stands whichever release wrote it."""
     changed = reading.options.changed()
     found = read_manifest(out) if (out / MANIFEST).exists() and not reading.options.overwrite else None
-    is_fetched = isinstance(found, StoreManifest) and not found.parents and found.source.fingerprint == fingerprint
-    if (
-        is_fetched
-        and isinstance(found, StoreManifest)
-        and digest(FetchOptions.of(found.options).changed()) == digest(changed)
-    ):
-        return found.job
+    if isinstance(found, StoreManifest) and not found.parents:
+        earlier = FetchOptions.of(found.options).changed()
+        if found.source.fingerprint == fingerprint and digest(earlier) == digest(changed):
+            return found.job
     units = [(unit.file, [part.id for part in unit.parts if reading.by_part]) for unit in reading.units]
     return digest(["fetch", fingerprint, units, changed])
 

@@ -28,8 +28,7 @@ from rl_prep.ingest.scratch import ScratchTable
 from rl_prep.jobs.engine import Engine
 from rl_prep.jobs.job import Job, Task
 from rl_prep.sources.episodes import Reader, Unit
-from rl_prep.sources.files.float_frames import is_float, white_of
-from rl_prep.sources.files.frames import as_frame, first_value, is_path
+from rl_prep.sources.files.frames import as_frame, first_value, is_float, is_path, white_of
 from rl_prep.sources.layout import Layout
 from rl_prep.sources.paths import read_picture
 
@@ -47,7 +46,7 @@ class CopiedFrames(msgspec.Struct):
 
 
 def frame_settings(layout: Layout) -> dict[str, bool]:
-    """Arrays are turned as they are copied. Images and videos keep their bytes, and are turned when they are decoded."""
+    """Arrays are turned as they are copied. Images and videos keep their bytes, and are turned when decoded."""
     return {"flipped": layout.mapping.flip, "bgr": layout.mapping.colors == "bgr"}
 
 
@@ -66,8 +65,9 @@ def _wanted_frames(
                     frame = turned(frame.transpose(1, 2, 0), **frame_settings(layout)).transpose(2, 0, 1)
                 yield frame, (channels, *images.measure(frame)) if isinstance(frame, bytes) else frame.shape
             except images.BadFrame as problem:
+                file = str(value).removeprefix(f"{reader.root.folder}/") if is_path(value) else unit.file
                 raise DataError(
-                    f"{str(value).removeprefix(f'{reader.root.folder}/') if is_path(value) else unit.file}: cannot decode the frame {column!r} at episode {episode}, step {step}: {problem}. "
+                    f"{file}: cannot decode the frame {column!r} at episode {episode}, step {step}: {problem}. "
                     "Repair it, or leave that episode out with --episodes."
                 ) from None
             tick(1)
@@ -175,11 +175,8 @@ def write_frames(
     stretches = list(spans((np.diff(units) != 0) | (np.diff(is_next) != 0)))
     tasks, pictures = [], list[str]()
     for name, number in cameras.items():
-        white = white_of(
-            blocks.frames(reader, layout, scratch.units[units[0]], name)
-            if is_float(first_value(reading.survey.rows[name]))
-            else ()
-        )
+        are_floats = is_float(first_value(reading.survey.rows[name]))
+        white = white_of(blocks.frames(reader, layout, scratch.units[units[0]], name) if are_floats else ())
         for part, (start, stop) in enumerate(stretches):
             unit, column = scratch.units[units[start]], layout.next_columns[name] if is_next[start] else name
             ranges = _merged(wanted[start:stop])

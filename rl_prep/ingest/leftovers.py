@@ -3,7 +3,6 @@
 import posixpath
 import re
 from collections.abc import Collection, Iterable, Iterator
-from fnmatch import fnmatchcase
 
 from rl_prep.core import names
 from rl_prep.core.messages import count, listing, size_text
@@ -13,7 +12,7 @@ from rl_prep.ingest.reading import Reading
 from rl_prep.sources.account import NO_DATA, VIDEO_SUFFIXES, is_settled, leave_out
 from rl_prep.sources.files.kinds import is_metadata
 from rl_prep.sources.formats.zarr_listing import may_match_in_zip
-from rl_prep.sources.places.base import Files
+from rl_prep.sources.places.base import Files, matching
 from rl_prep.sources.questions import OWN_EPISODES, Answer, Question
 from rl_prep.sources.roles import MARKS, likely_roles
 from rl_prep.sources.survey import ONE_VALUE
@@ -26,14 +25,8 @@ _CRUMBS = 4096  # bytes
 _FEW_PICTURES = 8
 
 
-def _matching(pattern: str, files: Iterable[str]) -> list[str]:
-    """A pattern may name a file from the top, by its last parts, or by a folder that it is in."""
-    pattern = pattern.removeprefix("./").rstrip("/")
-    return [name for name in files if any(fnmatchcase(f"/{name}", f"*/{pattern}{below}") for below in ("", "/*"))]
-
-
 def ignore(files: Files, patterns: Iterable[str]) -> None:
-    matches = {pattern: _matching(pattern, files.sizes) for pattern in patterns}
+    matches = {pattern: matching(pattern, files.sizes) for pattern in patterns}
     for pattern, found in matches.items():
         if not found and not may_match_in_zip(files, pattern):
             warn(f"--ignore {pattern!r} matches no file. The source has: {listing(files.sizes, 5)}.")
@@ -49,9 +42,9 @@ def _patterns(unread: Collection[str], files: Files) -> tuple[str, ...]:
     for name in (name for name in unread if name not in covered):
         exact = re.sub(r"[*?[]", r"[\g<0>]", name)
         widest = (f"*{posixpath.splitext(exact)[1]}", posixpath.dirname(exact), re.sub(r"\d+", "*", exact))
-        pattern = next((own for own in widest if own not in ("", "*") and not _matching(own, others)), exact)
+        pattern = next((own for own in widest if own not in ("", "*") and not matching(own, others)), exact)
         patterns[pattern] = None
-        covered.update(_matching(pattern, unread))
+        covered.update(matching(pattern, unread))
     return tuple(patterns)
 
 
@@ -62,51 +55,55 @@ def _first_lines(files: Files, name: str) -> list[str]:
         return file.read(400).decode(errors="replace").splitlines()[:3]
 
 
-def _lost_files(reading: Reading, unread: list[str]) -> Iterator[Question]:
-    files, layout = reading.source.files, reading.layout
-    lacks = {
-        role for role in ("action", "reward", "frames") if not layout.role(role) and role not in reading.options.roles
-    }
+def _could_be_needed(reading: Reading, unread: list[str]) -> dict[str, list[str]]:
+    """For each thing that the store would lack, the files that could hold it."""
+    layout, given = reading.layout, reading.options.roles
+    lacks = {role: not layout.role(role) and role not in given for role in ("action", "reward", "frames")}
     videos, pictures = ([name for name in unread if name.lower().endswith(own)] for own in (VIDEO_SUFFIXES, SUFFIXES))
-    tables = sorted(set(unread).difference(videos, pictures), key=unread.index if len(unread) < 999 else None)
+    tables = [name for name in unread if not name.lower().endswith((*VIDEO_SUFFIXES, *SUFFIXES))]
+    stems = {name: names.plain(posixpath.basename(name).partition(".")[0]) for name in tables}
     is_cut = any(layout.role(role) for role in MARKS) or layout.offsets or reading.source.listed
-    could_be = {
-        "episodes' bounds": [
-            name
-            for name in tables
-            if not is_cut and _BOUNDS.fullmatch(names.plain(posixpath.basename(name).partition(".")[0]))
-        ],
-        "action": tables * ("action" in lacks and (layout.mapping.format == "footage" or not layout.state))
-        or [name for name in tables if "action" in lacks and "act" in name.lower()],
-        "reward": [name for name in tables if "reward" in lacks and "rew" in name.lower()],
-        "frames": (videos * (len(videos) > 1) + pictures * (len(pictures) > _FEW_PICTURES)) * ("frames" in lacks),
+    is_only_frames = layout.mapping.format == "footage" or not layout.state
+    footage = videos * (len(videos) > 1) + pictures * (len(pictures) > _FEW_PICTURES)
+    return {
+        "episodes' bounds": [name for name in tables if not is_cut and _BOUNDS.fullmatch(stems[name])],
+        "actions": [name for name in tables if lacks["action"] and (is_only_frames or "act" in name.lower())],
+        "rewards": [name for name in tables if lacks["reward"] and "rew" in name.lower()],
+        "frames": footage * lacks["frames"],
     }
-    for role, found in could_be.items():
+
+
+def _as_table(file: str, lines: list[str]) -> list[Answer]:
+    """For a .txt file without a header line."""
+    cells = re.split(r"\s*[,;\t| ]\s*", lines[0].strip()) if lines and file.lower().endswith(".txt") else []
+    columns = tuple(
+        "image" if cell.lower().endswith(SUFFIXES) else "action" if at == len(cells) - 1 else f"column_{at}"
+        for at, cell in enumerate(cells)
+    )
+    answer = Answer("It is a table with these columns (put in your own names)", {"names": columns})
+    return [answer] * (len(set(columns)) == len(columns) > 0)
+
+
+def _lost_files(reading: Reading, unread: list[str]) -> Iterator[Question]:
+    files = reading.source.files
+    for what, found in _could_be_needed(reading, unread).items():
         if found:
-            shown = _first_lines(files, found[0])
-            cells = re.split(r"\s*[,;\t| ]\s*", shown[0].strip()) if shown and found[0].lower().endswith(".txt") else []
-            columns = [
-                "image" if cell.lower().endswith(SUFFIXES) else "action" if at == len(cells) - 1 else f"column_{at}"
-                for at, cell in enumerate(cells)
-            ]
-            table = [Answer("It is a table with these columns (put in your own names)", {"names": tuple(columns)})]
+            shown, them = _first_lines(files, found[0]), "it" if len(found) == 1 else "them"
             yield Question(
-                f"{listing(found, 3)} could be the {role}{'s' * (role in ('action', 'reward'))}, but cannot be read with the rest, and the "
-                f"store would have none. To read {'it' if len(found) == 1 else 'them'} with your own code, give rl_prep.fetch the episodes.",
-                [
-                    *table * (len(set(columns)) == len(columns) > 0),
-                    Answer("Go on without", {"ignore": _patterns(found, files)}),
-                ],
+                f"{listing(found, 3)} could be the {what}, but cannot be read with the rest, and the store would have "
+                f"none. To read {them} with your own code, give rl_prep.fetch the episodes.",
+                [*_as_table(found[0], shown), Answer("Go on without", {"ignore": _patterns(found, files)})],
                 shown or OWN_EPISODES,
             )
             return
-    is_content_with_less = {name for name in (*videos, *pictures) if reading.options.roles.get("frames") == ()}
-    unread = [name for name in unread if name not in is_content_with_less]
+    if reading.options.roles.get("frames") == ():
+        unread = [name for name in unread if not name.lower().endswith((*VIDEO_SUFFIXES, *SUFFIXES))]
     size = sum(files.sizes[name] for name in unread)
     if size > max(sum(files.sizes.values()) - size, _CRUMBS):
         yield Question(
-            f"Most of {files.label} would be left out: {size_text(size)} in {count(len(unread), 'file')} ({listing(unread, 3)}). "
-            "If those are the episodes, leave the others out with --ignore, or choose their folder with --subdir.",
+            f"Most of {files.label} would be left out: {size_text(size)} in {count(len(unread), 'file')} "
+            f"({listing(unread, 3)}). If those are the episodes, leave the others out with --ignore, or choose their "
+            "folder with --subdir.",
             [Answer("Go on without them", {"ignore": _patterns(unread, files)})],
         )
 
@@ -118,8 +115,8 @@ def _lost_arrays(reading: Reading) -> Iterator[Question]:
         is_lost = left[name] != ONE_VALUE and role not in layout.mapping.columns and reading.source.extras is None
         if is_needed and is_lost:
             yield Question(
-                f"{name!r} in {reading.survey.file} looks like the {role}, but is not read: {left[name]}. Repair it, or "
-                "read it with your own code and give rl_prep.fetch the episodes.",
+                f"{name!r} in {reading.survey.file} looks like the {role}, but is not read: {left[name]}. Repair it, "
+                "or read it with your own code and give rl_prep.fetch the episodes.",
                 [Answer("Go on without", {f"columns.{role}": ()})],
                 OWN_EPISODES if "pickle" in left[name] else (),
             )

@@ -11,9 +11,9 @@ from rl_prep.core.arrays import Array
 from rl_prep.core.errors import DataError
 from rl_prep.core.messages import count, listing
 from rl_prep.core.ranges import Ranges
+from rl_prep.ingest.blocks import NO_ACTION
 from rl_prep.ingest.comparing import Comparer
 from rl_prep.ingest.cutting import Cut, Runs, split
-from rl_prep.ingest.marks import NO_ACTION
 from rl_prep.ingest.rows import edge_runs, last_rows
 from rl_prep.ingest.scratch import ScratchTable
 from rl_prep.jobs.engine import Engine

@@ -1,5 +1,6 @@
 """The first half of `fetch`: choosing a source's parts, drafting their mapping, and reading their rows."""
 
+import re
 from collections.abc import Collection, Sequence
 from functools import cached_property
 
@@ -14,7 +15,7 @@ from rl_prep.core.progress import note
 from rl_prep.core.ranges import Ranges
 from rl_prep.disk.manifest import digest
 from rl_prep.ingest import blocks
-from rl_prep.ingest.cutting import Cut, cut, split
+from rl_prep.ingest.cutting import Cut, cut, cut_at_time_limit, split
 from rl_prep.ingest.next_states import follow_next_states
 from rl_prep.ingest.rows import StoreRows, stated_episodes, store_rows
 from rl_prep.ingest.scratch import ScratchFile, ScratchTable, scratch_tasks
@@ -28,22 +29,11 @@ from rl_prep.sources.layout import Layout
 from rl_prep.sources.mapping import Entries, Mapping
 from rl_prep.sources.options import FetchOptions
 from rl_prep.sources.paths import NamedFiles
+from rl_prep.sources.roles import FLAGS, MARKS
 from rl_prep.sources.survey import Survey
 
 # The entries that make no difference to the scratch files, which so outlive an answer about one of them.
-_LATER = (
-    "alignment",
-    "autoreset",
-    "bounds",
-    "colors",
-    "done",
-    "end_flags",
-    "flip",
-    "fps",
-    "gaps",
-    "last_row",
-    "trim_end",
-)
+_LATER = re.compile("alignment|autoreset|bounds|colors|done|end_flags|flip|fps|gaps|last_row|time_limit|trim_end")
 # What --plan looks at.
 _PLAN_BYTES, _PLAN_PARTS, _PLAN_VIDEOS, _PLAN_FRAMES = 128 << 20, 256, 8, 4096
 
@@ -52,15 +42,8 @@ def _holds_one_episode(source: Source, layout: Layout, part: Part) -> bool:
     """Whether the marks in the part's first rows are those of one episode, with the part's own id."""
     with reading(part.file):
         arrays = next(source.look(part) if source.look else source.reader.read([part], None)).arrays
-        own = {
-            role: np.ravel(arrays[name][:])
-            for role in layout.roles
-            if (name := layout.roles[role][0]) in arrays and role not in ("frames", "state", "next", "action")
-        }
-    ids, ended = (
-        own.get("episode", np.array([part.id])),
-        [own[role] == 1 for role in ("terminal", "truncated", "done") if role in own],
-    )
+        own = {role: np.ravel(arrays[name][:]) for role in MARKS if (name := layout.role(role) or "") in arrays}
+    ids, ended = own.get("episode", np.array([part.id])), [own[role] == 1 for role in FLAGS if role in own]
     return (
         len(set(ids.tolist())) == 1
         and (ids.dtype == object or ids[0] == part.id)
@@ -127,9 +110,8 @@ class Reading:
     def _parts_are_episodes(self) -> bool:
         """Whether --episodes can choose among the parts, so that no other is read."""
         source, first = self.source, self.source.parts[0]
-        if first.id is None or (
-            source.listed and not any(self.options.roles.get(role) for role in ("episode", "step"))
-        ):
+        is_cut_by_user = any(self.options.roles.get(role) for role in ("episode", "step"))
+        if first.id is None or (source.listed and not is_cut_by_user):
             return first.id is not None
         if not self.options.selects:
             return False
@@ -137,9 +119,8 @@ class Reading:
         layout = self._drafted().layout
         if layout.offsets or layout.mapping.axes not in (None, "step"):
             return False
-        is_costly = bool(source.all_files) or (
-            source.files.remote and all(EPISODE_NUMBER.search(part.file) for part in source.parts)
-        )
+        are_numbered = all(EPISODE_NUMBER.search(part.file) for part in source.parts)
+        is_costly = bool(source.all_files) or (source.files.remote and are_numbered)
         return layout.mapping.bounds == "whole" or (is_costly and _holds_one_episode(source, layout, first))
 
     def _for_a_plan(self, parts: Sequence[Part]) -> Sequence[Part]:
@@ -186,7 +167,7 @@ class Reading:
     def reading_key(self, fingerprint: str) -> str:
         """Changes with all that decides what a unit's rows are."""
         layout, options = self.layout, self.options
-        entries = {key: layout.mapping[key] for key in layout.mapping.basis if key not in _LATER}
+        entries = {key: layout.mapping[key] for key in layout.mapping.basis if not _LATER.fullmatch(key)}
         return digest([fingerprint, entries, layout.shapes, options.revision, options.config, options.split])
 
     def frames_key(self, fingerprint: str) -> str:
@@ -213,9 +194,8 @@ class Reading:
             scratch = self._scratch(job, engine, self.units[:read], fingerprint)
             found = cut(scratch.runs(), scratch.units, self.layout, self.by_part) if scratch.rows else None
             if found and read < len(self.units) and _has_enough(found, read - 1, self.options):
-                note(
-                    f"Found the episodes in the first {count(read, 'file')} of {len(self.units):,}, and left the rest on the Hub."
-                )
+                files = f"{count(read, 'file')} of {len(self.units):,}"
+                note(f"Found the episodes in the first {files}, and left the rest on the Hub.")
                 self.units, self._spares = self.units[:read], False
                 break
         if found is None:
@@ -237,7 +217,8 @@ class Reading:
         layout = self.layout
         if layout.next_columns.keys() & set(layout.cameras):
             self.source.files.get(name for own in self.pictures.values() for name in own if name)
-        found = follow_next_states(_cut_at_pauses(found, scratch, layout), self.source, layout, scratch, engine)
+        found = cut_at_time_limit(_cut_at_pauses(found, scratch, layout), layout.mapping.time_limit)
+        found = follow_next_states(found, self.source, layout, scratch, engine)
         rows, warnings = store_rows(found, self._chosen(found, scratch), scratch, layout)
         self.notes, self.warnings = found.notes, [*self.draft.warnings, *found.warnings, *warnings]
         return scratch, found, rows

@@ -11,8 +11,8 @@ from rl_prep.core.errors import DataError, OptionError
 from rl_prep.core.messages import count, listing
 from rl_prep.core.ranges import Ranges
 from rl_prep.disk.episode_table import EPISODE, episodes_of
+from rl_prep.ingest.blocks import AFTER_GAP, DONE, ENDED, INVALID, NO_ACTION, TERMINAL, TRUNCATED
 from rl_prep.ingest.cutting import Cut, Runs, changes, gaps_in, take
-from rl_prep.ingest.marks import AFTER_GAP, DONE, ENDED, INVALID, NO_ACTION, TERMINAL, TRUNCATED
 from rl_prep.ingest.scratch import ScratchTable
 from rl_prep.sources.layout import Layout
 from rl_prep.sources.questions import Answer, Asked, Question

@@ -21,7 +21,7 @@ from rl_prep.disk.manifest import digest
 from rl_prep.disk.system import map_file
 from rl_prep.disk.workspace import SCRATCH, Workspace
 from rl_prep.ingest import blocks as reading
-from rl_prep.ingest.marks import AFTER_GAP, ENDED, NO_ACTION, OPENS, STARTS
+from rl_prep.ingest.blocks import AFTER_GAP, ENDED, NO_ACTION, OPENS, STARTS
 from rl_prep.ingest.signals import Interpreter, Signals
 from rl_prep.ingest.texts import as_codes, is_text, too_much_text
 from rl_prep.jobs.job import Task

@@ -7,11 +7,10 @@ import numpy as np
 
 from rl_prep.core.arrays import Array
 from rl_prep.core.errors import DataError
-from rl_prep.ingest.blocks import Block
-from rl_prep.ingest.marks import DONE, INVALID, NO_ACTION, OPENS, STARTS, TERMINAL, TRUNCATED
+from rl_prep.ingest.blocks import DONE, INVALID, NO_ACTION, OPENS, STARTS, TERMINAL, TRUNCATED, Block
 from rl_prep.ingest.texts import as_codes, as_text, is_text, text_or_numbers
 from rl_prep.sources.drafting import is_one_hot
-from rl_prep.sources.files.times import tick_of
+from rl_prep.sources.files.dtypes import tick_of
 from rl_prep.sources.layout import Layout
 
 _TRUTH = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0, "": np.nan}

@@ -1,4 +1,4 @@
-"""The second half of `fetch`: writing a store, testing its mapping against it, and writing it again where that shows more."""
+"""The second half of `fetch`: writing a store, testing its mapping against it, and writing it again if need be."""
 
 from math import prod
 
@@ -66,51 +66,45 @@ def _write(
     )
 
 
-def _say_how(layout: Layout, store: StoreSpec, rows: StoreRows) -> None:
-    mapping, alignment = layout.mapping, store.alignment
+def _say_how(layout: Layout, rows: StoreRows) -> None:
+    mapping, flag = layout.mapping, layout.lone_flag
     chosen = [f"{role}={','.join(own) or 'none'}" for role, own in mapping.columns.items() if own or role == "frames"]
     note(f"Format: {layout.title}. Columns: {', '.join(chosen)}.")
     if mapping.axes not in (None, "step", "episode"):
         note(f"The arrays' leading axes are {mapping.axes}.")
-    if (
-        layout.lone_flag
-        and mapping.done == "by-length"
-        and (timeouts := int((~rows.table["terminal"] & rows.are_flagged).sum()))
-    ):
+    if flag and mapping.done == "by-length" and (timeouts := int((~rows.table["terminal"] & rows.are_flagged).sum())):
         note(
-            f"The lone flag {layout.lone_flag!r} is taken as a time-out on the {timeouts:,} longest episodes, and as terminal on any other; --done says otherwise."
+            f"The lone flag {flag!r} is taken as a time-out on the {timeouts:,} longest episodes, and as terminal on "
+            "any other; --done says otherwise."
         )
-    elif layout.lone_flag:
+    elif flag:
         taken, other = ("truncated", "terminal") if mapping.done == "truncated" else ("terminal", "truncated")
-        note(f"The lone flag {layout.lone_flag!r} is taken as {taken}; --done {other} says otherwise.")
+        note(f"The lone flag {flag!r} is taken as {taken}; --done {other} says otherwise.")
     if layout.next_columns:
         note(f"Each episode's last state is taken from {listing(layout.next_columns.values())}.")
     if mapping.one_hot:
-        note(
-            f"One-hot actions become integers; --column {shell_word(f'action={layout.action}')} keeps them as they are."
-        )
+        note(f"One-hot actions become integers; --column {shell_word(f'action={layout.action}')} keeps them.")
     if not layout.action:
         parts = ",".join(name for name in layout.shapes if names.plain(name).startswith("action"))
-        note(
-            "There is no action column."
-            + (f" To join its parts, say --column {shell_word(f'action={parts}')}" if parts else "")
-        )
-    reason = {"you": "You said so", "format": f"That is the convention of {layout.title}"}.get(
-        mapping.basis["alignment"]
-    )
-    agrees = " The data agrees." if reason and store.evidence == alignment else ""
-    note(
-        f"Alignment: {alignment}, so {checks.MEANINGS[alignment]}. {reason or 'That is known because ' + mapping.reasons['alignment']}.{agrees}"
-    )
-    if store.evidence not in (None, alignment):
+        advice = f" To join its parts, say --column {shell_word(f'action={parts}')}" if parts else ""
+        note(f"There is no action column.{advice}")
+
+
+def _say_alignment(layout: Layout, store: StoreSpec) -> None:
+    stated = {"you": "You said so", "format": f"That is the convention of {layout.title}"}
+    if reason := stated.get(layout.mapping.basis["alignment"]):
+        reason += ". The data agrees" * (store.evidence == store.alignment)
+    reason = reason or f"That is known because {layout.mapping.reasons['alignment']}"
+    note(f"Alignment: {store.alignment}, so {checks.MEANINGS[store.alignment]}. {reason}.")
+    if store.evidence and store.evidence != store.alignment:
         warn(
-            f"The data goes against that alignment: its changes are best explained if {checks.MEANINGS[str(store.evidence)]}. "
-            f"Check the recorder, and if the actions are a step off, say --alignment {store.evidence}."
+            f"The data goes against that alignment: its changes are best explained if {checks.MEANINGS[store.evidence]}"
+            f". Check the recorder, and if the actions are a step off, say --alignment {store.evidence}."
         )
 
 
 def write_store(job: Job, engine: Engine, reading: Reading, fingerprint: str) -> StoreSpec:
-    """Each pass keeps the tasks of the one before wherever they are the same. It ends when the data shows nothing new."""
+    """Each pass keeps the tasks of the last where they are the same. It ends when the data shows nothing new."""
     evidence: dict[str, str | None] = {}  # for each arrangement of the rows that was tested
     while True:
         job.space.written.clear()
@@ -140,7 +134,8 @@ def write_store(job: Job, engine: Engine, reading: Reading, fingerprint: str) ->
     store.aligned_by = "user" if mapping.basis["alignment"] == "you" else "evidence" if is_by_evidence else "format"
     contents = {name: entry for name, entry in job.files.items() if not name.endswith(EXTENTS_SUFFIX)}
     store.fingerprint = digest([store.without_descriptions(), contents])
-    _say_how(reading.layout, store, rows)
+    _say_how(reading.layout, rows)
+    _say_alignment(reading.layout, store)
     account_for_arrays(reading)
     checks.check_last_states(reading, rows)
     for message in reading.notes:

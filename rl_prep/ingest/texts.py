@@ -6,7 +6,7 @@ from collections.abc import Collection
 import numpy as np
 
 from rl_prep.core.arrays import Array
-from rl_prep.sources.files.declared_text import is_declared_text
+from rl_prep.sources.files.dtypes import is_declared_text
 
 MOST_TEXTS = 10_000
 _MOST_TASKS = 1_000_000  # in the largest robot sets, nearly every episode has an instruction of its own

@@ -12,9 +12,7 @@ from rl_prep.core.episodes import Episodes
 from rl_prep.core.errors import DataError
 from rl_prep.core.messages import count, listing
 from rl_prep.core.progress import warn
-from rl_prep.disk import video
 from rl_prep.disk.camera import frame_runs
-from rl_prep.disk.images import BadFrame
 from rl_prep.disk.manifest import digest
 from rl_prep.disk.npy import load_array
 from rl_prep.disk.specs import EXTENTS_SUFFIX, CameraSpec, VideoFile
@@ -26,7 +24,9 @@ from rl_prep.ingest.scratch import ScratchTable
 from rl_prep.jobs.engine import Engine
 from rl_prep.jobs.job import Job, Task
 from rl_prep.sources.episodes import TimedClip
+from rl_prep.sources.files.errors import examined
 from rl_prep.sources.places.root import Root
+from rl_prep.sources.questions import Answer, Asked, Question
 
 
 class _CopiedVideo(msgspec.Struct):
@@ -36,13 +36,7 @@ class _CopiedVideo(msgspec.Struct):
 
 
 def _copy(root: Root, name: str, episode: int, stem: str, space: Workspace) -> _CopiedVideo:
-    try:
-        facts = video.examine(root.path(name))
-    except BadFrame as problem:
-        remedy = "Encode it again as MP4" if isinstance(problem, video.UnreadVideo) else "Get the file again"
-        raise DataError(
-            f"Cannot read {name}, the video of episode {episode}: {problem}. {remedy}, or use --episodes."
-        ) from None
+    facts = examined(root.path(name), f"{name}, the video of episode {episode}", "use --episodes")
     file = stem + posixpath.splitext(name)[1]
     space.copy(file, root.path(name))
     index = space.save(f"{stem}.index.npy", facts.index)
@@ -83,21 +77,18 @@ def _gaps(times: Array, firsts: Mapping[int, int], lengths: Mapping[int, int]) -
     return places
 
 
-def _warn_of_gaps(camera: str, places: list[str]) -> None:
+def _ask_about_gaps(camera: str, places: list[str]) -> None:
     if places:
-        warn(
-            f"The video of {camera!r} has a gap in its time stamps in {listing(places)}. Each row gets the next frame, "
-            "so if the recorder dropped frames there, the later rows show later moments. Repair the video, or leave "
-            "such episodes out with --episodes."
+        problem = (
+            f"The video of {camera!r} has a gap in its time stamps in {listing(places)}. If the recorder dropped "
+            "frames there, the later rows would show later moments. Repair the video, or leave such episodes out with "
+            "--episodes."
         )
+        raise Asked(Question(problem, [Answer("No frame is lost, so each row has the next one", {"gaps": "ignore"})]))
 
 
 def _check_lengths(
-    name: str,
-    times: Array,
-    firsts: Mapping[int, int],
-    clips: Mapping[int, TimedClip],
-    lengths: Mapping[int, int],
+    name: str, times: Array, firsts: Mapping[int, int], clips: Mapping[int, TimedClip], lengths: Mapping[int, int]
 ) -> None:
     """Each episode of one video must fit before its own end, the next episode and the video's end."""
     ordered = sorted(firsts, key=firsts.__getitem__)
@@ -149,10 +140,8 @@ def _by_clips(
 ) -> tuple[list[_CopiedVideo], Array]:
     """Where the metadata says which stretch of a video each episode is."""
     assert reading.source.clips
-    clips, lengths = (
-        reading.source.clips(camera),
-        dict(zip(episodes.ids.tolist(), episodes.lengths.tolist(), strict=True)),
-    )
+    clips = reading.source.clips(camera)
+    lengths = dict(zip(episodes.ids.tolist(), episodes.lengths.tolist(), strict=True))
     videos: dict[str, dict[int, TimedClip]] = {}
     for episode in lengths:
         videos.setdefault(clips[episode].file, {})[episode] = clips[episode]
@@ -165,7 +154,7 @@ def _by_clips(
         frames |= {episode: offset + first for episode, first in firsts.items()}
         offset += copy.file.count
         longer += [episode for episode in inside if clips[episode].whole_file and copy.file.count > untrimmed[episode]]
-    _warn_of_gaps(camera, gaps)
+    _ask_about_gaps(camera, gaps * (reading.layout.mapping.gaps != "ignore"))
     _warn_of_unused_frames(camera, longer)
     return copies, frame_runs(episodes.starts, np.array([frames[episode] for episode in lengths]), episodes.lengths)
 
@@ -177,18 +166,9 @@ def _by_rows(
     numbers, frames = scratch.numbers(camera, rows.addresses, (2,)).astype(np.int64).T
     starts, episodes = np.cumsum(rows.lengths) - rows.lengths, rows.episodes
     ids = episodes.ids[episodes.stops.searchsorted(starts, side="right")].tolist()
-    videos = {number: id for number, id in zip(numbers.tolist(), ids, strict=True)}
+    videos = dict(zip(numbers.tolist(), ids, strict=True))
     copies = _copies(job, engine, reading, camera, {reading.source.videos[own]: id for own, id in videos.items()}, key)
     offsets = dict(zip(videos, np.cumsum([0, *(copy.file.count for copy in copies)]).tolist(), strict=False))
-    gaps = []
-    for number, copy in zip(videos, copies, strict=True) if reading.layout.mapping.gaps != "end" else ():
-        own = np.flatnonzero(numbers == number)
-        gaps += _gaps(
-            _times(job, copy),
-            {ids[at]: frames[at] for at in own[::-1]},
-            dict(zip(episodes.ids, episodes.lengths, strict=True)),
-        )
-    _warn_of_gaps(camera, gaps)
     return copies, frame_runs(starts, frames + [offsets[number] for number in numbers.tolist()], rows.lengths)
 
 

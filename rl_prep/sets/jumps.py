@@ -24,7 +24,7 @@ _CLEARLY = 2  # times as far as the usual step
 _FEW_STEPS, _CLEARLY_AMONG_FEW = 10, 4
 _LIKE_A_RESET = 0.3  # of the distance between two rows that have nothing to do with each other
 _MOST_STEPS, _MOST_PLACES, _MOST_ROWS, _MOST_COLUMNS = 1024, 64, 1 << 18, 64
-_MOST_PIXELS = 30_000_000  # this bounds the time
+_MOST_PIXELS, _MOST_VALUES = 30_000_000, 1 << 19  # these bound the time
 
 
 @dataclass(frozen=True)
@@ -85,17 +85,14 @@ class Jumps:
         near = np.arange(self._episodes.starts[0], min(self._episodes.stops[0], self._episodes.starts[0] + 256))
         seek = len(near) // self._camera.cheap_starts(near).sum() // 2 if apart else 0
         cost = (max(map(prod, self._camera.sizes)) + 20_000) * (1 + apart + seek)
-        rows = (
-            _some(rows, min(most // 4, self._pixels // 3 // cost))
-            if apart
-            else rows[: min(most // 4, self._pixels // 3 // cost)]
-        )
+        most = min(most // 4, self._pixels // 3 // cost)
+        rows = _some(rows, most) if apart else rows[:most]
         self._pixels -= cost * len(rows)
         return rows
 
     @cached_property
     def _usual(self) -> tuple[Array, Array, Array, float]:
-        """Some rows inside the episodes, the jump after each, the scale of each dimension, and how far apart rows are."""
+        """Some rows inside the episodes, the jump after each, each dimension's scale, and how far apart rows are."""
         episodes = self._episodes
         edge = int((episodes.lengths - 3).clip(0).sum() >= _FEW_STEPS)  # first and last steps are tested against these
         steps = Ranges(episodes.starts + edge, np.maximum(episodes.lengths - 1 - 2 * edge, 0))
@@ -113,6 +110,8 @@ class Jumps:
         return np.asarray(np.sqrt((((after - before) / scale) ** 2).mean(1)))
 
     def _between(self, rows: Array, others: Array) -> Array:
+        if not len(rows):
+            return np.zeros(0)
         before, after = np.split(self._observed(np.append(rows, others)), 2)
         return self._distance(before, after, self._usual[2])
 
@@ -137,11 +136,7 @@ class Jumps:
     def _at_bounds(self, among: Array) -> Array:
         """The jumps from the ends of some of these pairs of neighbours to the starts."""
         before, after = (own[self._affordable(among, _MOST_PLACES)] for own in self._neighbours)
-        return (
-            self._between(self._episodes.stops[before] - 1, self._episodes.starts[after])
-            if len(before)
-            else np.zeros(0)
-        )
+        return self._between(self._episodes.stops[before] - 1, self._episodes.starts[after])
 
     def _ids_at(self, rows: Array) -> list[int]:
         ids: list[int] = np.unique(self._episodes.ids[self._episodes.stops.searchsorted(rows, "right")]).tolist()
@@ -171,10 +166,27 @@ class Jumps:
                         f"{column.name!r} marks those places."
                     )
                     remedy = {f"columns.{role}": (column.name,)}
-                    yield Doubt(
-                        "hidden_bounds", message, remedy, self._ids_at(after), self._around(column, int(after[0]))
-                    )
+                    shown = self._around(column, int(after[0]))
+                    yield Doubt("hidden_bounds", message, remedy, self._ids_at(after), shown)
                     return
+        yield from self._time_limit()
+
+    def _time_limit(self) -> Iterator[Doubt]:
+        """A reset after every so many rows, which no column marks. The largest jumps tell which numbers to try."""
+        if not self._states or len(self._usual[0]) < _FEW_STEPS:
+            return
+        (rows, inside), episodes = self._first_rows, self._episodes
+        rows = rows[:-1][inside][: _MOST_VALUES // sum(prod(state.shape) for state in self._states) + 1]
+        counts = rows + 1 - episodes.starts[episodes.stops.searchsorted(rows, "right")]
+        jumps = self._between(rows, rows + 1)
+        largest = counts[np.argsort(-jumps)[:_FEW_STEPS]]
+        for limit in np.unique(np.gcd.outer(largest, largest)).tolist():
+            places = np.flatnonzero(counts % limit == 0)
+            weaker = rows[places[np.argsort(jumps[places])[: len(places) // 3 + 1]]]
+            if limit >= _FEW_STEPS and len(places) > 2 and self._stands_out(weaker):
+                message = f"The observations jump as at a reset after every {limit:,} rows inside the episodes."
+                yield Doubt("hidden_bounds", message, {"time_limit": limit}, self._ids_at(rows[places]))
+                return
 
     def wrong_resets(self) -> Iterator[Doubt]:
         """A jump on each episode's first or last step, and none at the bounds: the reset is a row off."""
@@ -184,8 +196,8 @@ class Jumps:
         is_sure, limit = len(self._usual[0]) >= _FEW_STEPS, float(np.median(bounds))
         if self._stands_out(firsts := episodes.starts[after][episodes.lengths[after] > 1], limit):
             message = (
-                "The observations jump on each episode's first step and not at its start, so the row after an end holds "
-                "the last state, as under Gymnasium's next-step autoreset."
+                "The observations jump on each episode's first step and not at its start, so the row after an end "
+                "holds the last state, as under Gymnasium's next-step autoreset."
             )
             yield Doubt("late_reset", message, {"autoreset": "next-step"}, self._ids_at(firsts), is_sure=is_sure)
         elif self._stands_out(lasts := episodes.stops[before][episodes.lengths[before] > 1] - 2, limit):
@@ -195,9 +207,8 @@ class Jumps:
             yield Doubt("early_reset", message, {"autoreset": "same-step"}, self._ids_at(lasts), is_sure=False)
 
     def false_last_states(self) -> Iterator[Doubt]:
-        episodes = self._episodes.where(
-            (self._episodes.action_stops < self._episodes.stops) & (self._episodes.lengths > 1)
-        )
+        every = self._episodes
+        episodes = every.where((every.action_stops < every.stops) & (every.lengths > 1))
         if not self._states or len(episodes) < 2:
             return
         lasts = self._observed(_some(episodes.stops - 1, _MOST_STEPS))
@@ -209,7 +220,7 @@ class Jumps:
 
     def false_bounds(self, suspects: Array) -> Iterator[Doubt]:
         """Where the `suspects` among the episodes end, the observations go on as if nothing had happened."""
-        before, after = self._neighbours
+        before = self._neighbours[0]
         among, (rows, usual, _, far) = np.flatnonzero(suspects[before]), self._usual
         if not len(among) or len(rows) < 4 * _FEW_STEPS or (step := np.quantile(usual, 0.9)) > _LIKE_A_RESET * far:
             return
@@ -235,7 +246,8 @@ class Jumps:
             after = rows[:-1][inside][breaks := clocks.breaks(intervals)]
             is_clock = time or (len(intervals) >= 5 and clocks.is_regular(intervals) and (intervals[~breaks] > 0).all())
             if len(after) and is_clock and not column.texts:
-                message = f"The time in {column.name!r} pauses, skips or restarts in {count(len(after), 'place')} inside the episodes."
+                places = count(len(after), "place")
+                message = f"The time in {column.name!r} pauses, skips or restarts in {places} inside the episodes."
                 remedy = {"gaps": "end"} | ({} if time else {"columns.time": (column.name,)})
                 yield Doubt("gaps", message, remedy, self._ids_at(after), self._around(column, int(after[0]) + 1))
                 return

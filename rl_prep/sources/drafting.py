@@ -1,7 +1,7 @@
 """Drafting a mapping: from the user, then from tests on the data, from the format, and last from usual names."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
@@ -24,7 +24,7 @@ from rl_prep.sources.files.frames import (
     may_be_float_frames,
 )
 from rl_prep.sources.files.limits import MOST_ROW_BYTES
-from rl_prep.sources.layout import Layout, split_slice
+from rl_prep.sources.layout import Layout, split_slice, with_joined_state
 from rl_prep.sources.mapping import Basis, Mapping, roles_as_entries
 from rl_prep.sources.offsets import is_usual_offsets
 from rl_prep.sources.options import FetchOptions
@@ -35,7 +35,6 @@ from rl_prep.sources.roles import KEYS, MARKS, OFFSETS, SEVERAL, find_column, li
 from rl_prep.sources.survey import Survey
 
 _SAYS_TERMINAL = ("isterminal", "terminated", "termination", "terminations", "nextterminated")
-_NO_TIMEOUTS = "There are no timeouts and no next observations, so episodes that ran out of time cannot be told apart."
 
 
 @dataclass
@@ -105,11 +104,8 @@ class _Drafter:
             role: [self._own_name(role, name) for name in own if not names.match(name, self.survey.empty)]
             for role, own in self.options.roles.items()
         }
-        if (
-            not self.survey.is_file
-            and self.source.mapping.format != "zarr"
-            and (wrong := [role for role in OFFSETS[1:] if given.get(role)])
-        ):
+        are_arrays = self.survey.is_file or self.source.mapping.format == "zarr"
+        if wrong := [role for role in OFFSETS[1:] if given.get(role) and not are_arrays]:
             raise OptionError(
                 f"{self.options.where(f'columns.{wrong[0]}')}: that role is for arrays in .npz, .npy and HDF5 files. "
                 "For a flag on each episode's last row, say --column done=NAME."
@@ -124,9 +120,8 @@ class _Drafter:
         """A format states the roles of its usual columns, which this source need not have."""
         known = {*self.sample, *self.survey.offsets}
         for role, own in list(self.mapping.columns.items()):
-            if self.mapping.basis[f"columns.{role}"] == "format" and not known.issuperset(
-                split_slice(name)[0] for name in own
-            ):
+            is_absent = any(split_slice(name)[0] not in known for name in own)
+            if is_absent and self.mapping.basis[f"columns.{role}"] == "format":
                 del self.mapping.columns[role], self.mapping.basis[f"columns.{role}"]
 
     def _begins_with_reset(self) -> bool:
@@ -149,8 +144,6 @@ class _Drafter:
             if self.mapping.alignment not in (None, stated["alignment"]):  # its fillers would be on the wrong side
                 stated = {key: own for key, own in stated.items() if key not in ("first_row", "last_row")}
             self.mapping.offer(stated, "format", preset.title)
-            if preset.title == "D4RL" and not likely_roles(known, self.options.roles).keys() & {"truncated", "episode"}:
-                self.warnings += [_NO_TIMEOUTS] * (not survey.has_last and "next_observations" not in known)
 
     def _first_picture(self, name: str) -> Any:
         value, files = first_value(self.sample[name]), self.source.files
@@ -191,14 +184,13 @@ class _Drafter:
             usual.setdefault("time", usual.pop("step"))  # as `t` often is
         time = columns.get(usual.get("time", ""))
         unfit = {
+            "discount": True,  # it ends episodes only by Dreamer's convention
             "time": time is None or time.dtype.kind not in "iuf" or prod(time.shape[1:]) != 1,
             "environment": usual.get("environment", "").lower() == "rank" and "episode" not in usual,  # or a score
             **dict.fromkeys(KEYS if survey.has_last and survey.is_file else (), True),
             **dict.fromkeys(OFFSETS if survey.offsets else (), True),
         }
-        self.roles(
-            "name", "", **{role: [name] for role, name in usual.items() if role != "discount" and not unfit.get(role)}
-        )
+        self.roles("name", "", **{role: [name] for role, name in usual.items() if not unfit.get(role)})
         if state := names.main_state(free):
             self.roles("name", state=[state])
 
@@ -237,9 +229,7 @@ class _Drafter:
 
     def choose_bounds(self) -> None:
         survey, marks = self.survey, [role for role in MARKS if self.role(role)]
-        is_episode = self.source.listed or (
-            survey.is_file and self.mapping.first_row == "reset" and "episode" not in marks
-        )
+        is_dreamer_file = survey.is_file and self.mapping.first_row == "reset" and "episode" not in marks
         if any(self.options.roles.get(role) for role in ("episode", "step")) and not survey.offsets:
             if self.mapping.bounds == "whole" and self.mapping.basis["bounds"] == "format":
                 del self.mapping.basis["bounds"]  # the user's own columns cut within the format's episodes
@@ -247,7 +237,7 @@ class _Drafter:
             self.mapping.offer({"bounds": "whole"}, "name", f"given by {listing(survey.offsets)}")
         elif survey.has_last and survey.axes != "step,env":
             self.mapping.offer({"bounds": "whole"}, "data", "the observations have one row more")
-        elif is_episode:
+        elif self.source.listed or is_dreamer_file:
             self.mapping.offer({"bounds": "whole"}, "format", self.title)
         elif not marks:
             self.mapping.offer({"bounds": "whole"}, "name", "no column marks any other")
@@ -299,12 +289,8 @@ class _Drafter:
 
     def questions(self) -> list[Question]:
         state, found = self.role("state"), list(self.source.questions)
-        if (
-            state
-            and not self.role("frames")
-            and self.mapping.basis["columns.state"] == "name"
-            and _is_words(self.columns[state])
-        ):
+        is_guessed_alone = self.mapping.basis.get("columns.state") == "name" and not self.role("frames")
+        if state and is_guessed_alone and _is_words(self.columns[state]):
             found.append(
                 Question(
                     f"The observation {state!r} in {self.survey.file} is text, perhaps a packed pickle, which rl-prep "
@@ -314,18 +300,6 @@ class _Drafter:
                 )
             )
         return found
-
-
-def _joined_state(layout: Layout) -> Layout:
-    """A state of several columns is one more column, and so is its twin."""
-    if len(parts := layout.roles.get("state", ())) < 2:
-        return layout
-    joined, twins = {"+".join(parts): parts}, dict(layout.twins)
-    if all(name in twins for name in parts):
-        following = tuple(twins[name] for name in parts)
-        joined["+".join(following)], twins["+".join(parts)] = following, "+".join(following)
-    shapes = {name: (sum(prod(layout.shapes[part]) for part in own),) for name, own in joined.items()}
-    return replace(layout, joined=joined, twins=twins, shapes=layout.shapes | shapes)
 
 
 def draft(source: Source, survey: Survey, options: FetchOptions, shown: Mapping) -> Draft:
@@ -356,7 +330,7 @@ def draft(source: Source, survey: Survey, options: FetchOptions, shown: Mapping)
         offsets=survey.offsets,
         channels=drafter.channels(),
     )
-    layout = _joined_state(layout)
+    layout = with_joined_state(layout)
     drafter.choose_done(layout.lone_flag)
     if not cameras and not layout.shapes.keys() - {name for role in KEYS for name in layout.roles.get(role, ())}:
         raise DataError(
@@ -368,6 +342,5 @@ def draft(source: Source, survey: Survey, options: FetchOptions, shown: Mapping)
     left = drafter.left | dict.fromkeys(twinned, "the last states are not taken from it here")
     is_opencv = drafter.title == "ALOHA" and not mapping.colors
     packed = [name for name in cameras if is_opencv and encoded(first_value(survey.rows[name]))]
-    return Draft(
-        layout, left, [name for name in unused if name not in left], drafter.warnings, drafter.questions(), packed
-    )
+    unchosen = [name for name in unused if name not in left]
+    return Draft(layout, left, unchosen, drafter.warnings, drafter.questions(), packed)

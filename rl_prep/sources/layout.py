@@ -1,8 +1,9 @@
 """A mapping, with what the survey found about the columns that it names. It is all that `ingest` knows of a format."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from math import prod
 
 from rl_prep.sources.mapping import Mapping
 from rl_prep.sources.roles import FLAGS, Roles
@@ -67,3 +68,15 @@ class Layout:
         """The only end flag, unless that marks time-outs alone."""
         is_lone = len(self.flags) == 1 and not self.role("discount") and not self.role("truncated")
         return self.flags[0] if is_lone else None
+
+
+def with_joined_state(layout: Layout) -> Layout:
+    """A state of several columns is one more column, and so is its twin."""
+    if len(parts := layout.roles.get("state", ())) < 2:
+        return layout
+    joined, twins = {"+".join(parts): parts}, dict(layout.twins)
+    if all(name in twins for name in parts):
+        following = tuple(twins[name] for name in parts)
+        joined["+".join(following)], twins["+".join(parts)] = following, "+".join(following)
+    shapes = {name: (sum(prod(layout.shapes[part]) for part in own),) for name, own in joined.items()}
+    return replace(layout, joined=joined, twins=twins, shapes=layout.shapes | shapes)

@@ -18,6 +18,7 @@ from rl_prep.sources.files.text_bytes import decode
 from rl_prep.sources.roles import ROLES, SEVERAL, Roles
 
 Basis = Literal["you", "format", "data", "name"]
+Format = Literal["lerobot", "rlds", "zarr", "minari", "donkey", "footage", "groups", "arrays", "tables"]
 Names = tuple[str, ...]
 Entries = dict[str, Any]
 
@@ -27,9 +28,7 @@ _TABLES = ("columns", "frame_files")
 class Mapping(msgspec.Struct, kw_only=True, omit_defaults=True):
     """docs/sources.md says what each entry means."""
 
-    format: Literal["lerobot", "rlds", "zarr", "minari", "donkey", "footage", "groups", "arrays", "tables"] | None = (
-        None
-    )
+    format: Format | None = None
     ignore: Names = ()
     step_files: Names | None = None
     encoding: str | None = None
@@ -40,6 +39,7 @@ class Mapping(msgspec.Struct, kw_only=True, omit_defaults=True):
     bounds: Literal["whole", "marked", "continued"] | None = None
     end_flags: Literal["each", "runs"] | None = None
     gaps: Literal["end", "ignore"] | None = None
+    time_limit: Annotated[int, msgspec.Meta(gt=0)] | None = None
     autoreset: Literal["next-step", "same-step", "none"] | None = None
     alignment: Literal["into", "from"] | None = None
     done: Literal["terminal", "truncated", "by-length"] | None = None

@@ -1,4 +1,4 @@
-"""The one look at a source's columns, from which its mapping is drafted. Only parts that list something new are read."""
+"""The one look at a source's columns, from which its mapping is drafted. It reads only parts with new columns."""
 
 import re
 from collections.abc import Iterable
@@ -175,11 +175,9 @@ class Survey:
             self.file, self.is_file, self.opens = steps.part.file, steps.is_file, steps.opens
             if self.offsets and _late_rewards(found, roles, self.offsets):
                 self.mapping.offer({"reward_row": "next"}, "data", "each episode's first reward is a filler")
-        for role, own in (
-            steps.bounds.roles if steps.bounds else {}
-        ).items():  # files may spell their bounds differently
+        for role, stating in steps.bounds.roles.items() if steps.bounds else ():  # each file may have its own spelling
             self.mapping.offer({f"columns.{role}": ()}, "name")
-            self.mapping.columns[role] = tuple(dict.fromkeys((*self.mapping.columns[role], *own)))
+            self.mapping.columns[role] = tuple(dict.fromkeys((*self.mapping.columns[role], *stating)))
         self.has_last |= bool(len(found.fillers))
         self.videos += [name for name in clips if name not in self.videos]
         # An array that has a role stays, so that reading it names the episode whose length is wrong.

@@ -17,6 +17,8 @@ from rl_prep.core.errors import OptionError
         ("It needs --crop and --shift --fit pad.", "It needs `crop` and `shift` fit='pad'."),
         ("A row's --where 'x > 1' isn't met.", "A row's where='x > 1' isn't met."),
         ("There is no column '--fps' in a/--fps or --fps.csv.", "There is no column '--fps' in a/--fps or --fps.csv."),
+        ("Say --subdir data. Or --max-episodes instead.", "Say subdir='data'. Or `max_episodes` instead."),
+        ("    0.5  --action 1-->  1.5", "    0.5  --action 1-->  1.5"),
         ("Run `rl-prep inspect a --json`.", "Run `rl-prep inspect a --json`."),
     ],
 )

@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 import pytest
-from episodes import contents, everything, make_episodes, run
+from episodes import contents, everything, make_episodes, refused, run
 from writers import save_table, step_rows, write_npz, write_video
 
 from rl_prep import RlPrepError, Windows, fetch
@@ -54,7 +54,7 @@ def test_a_pattern_that_matches_nothing_is_a_warning(source, tmp_path, caplog):
 def test_a_file_of_bounds_beside_the_steps_is_an_error(tmp_path):
     save_table(tmp_path / "source/steps.parquet", {"state": [0.0, 1, 2, 3], "action": [0, 1, 0, 1]})
     np.save(tmp_path / "source/episode_ends.npy", [2, 4])
-    with pytest.raises(RlPrepError, match=r"(?s)episode_ends\.npy could be the episodes' bounds.*--ignore"):
+    with refused(RlPrepError, match=r"(?s)episode_ends\.npy could be the episodes' bounds.*--ignore"):
         fetch(tmp_path / "source", tmp_path / "store")
     store = fetch(tmp_path / "source", tmp_path / "store", ignore="*.npy", alignment="from")
     assert len(everything(store)["index"]) == 4
@@ -128,5 +128,5 @@ def test_an_older_store_stands_however_it_would_be_read_today(changes, source, t
 
 def test_offsets_in_a_table_are_not_taken_for_start_flags(tmp_path):
     source = save_table(tmp_path / "t.parquet", {"state": [0.0, 1, 2, 3], "episode_start": [0, 0, 2, 2]})
-    with pytest.raises(RlPrepError, match=r"row 3.*not a flag.*--column episode_starts="):
+    with refused(RlPrepError, match=r"row 3.*not a flag.*--column episode_starts="):
         fetch(source, tmp_path / "store")

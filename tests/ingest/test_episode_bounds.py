@@ -4,11 +4,12 @@ import json
 
 import numpy as np
 import pytest
-from episodes import encode, everything, frame, read_off, run
+from episodes import encode, everything, frame, read_off, refused, run
 from walks import end_to_end, fetch_and_answer, make_walks, transitions_of, true_transitions, with_late_resets
 from writers import save_arrays, save_table
 from writers_webdataset import save_tar
 
+import rl_prep
 from rl_prep import RlPrepError, Transitions, Windows, fetch
 from rl_prep.disk.folder import Folder
 from rl_prep.sets.store import open_store
@@ -84,7 +85,7 @@ def test_a_last_row_that_shows_the_reset_is_a_question(get):
     episodes = [walk.steps("into") for walk in walks]
     for episode, following in zip(episodes, walks[1:], strict=False):
         episode["obs"] = np.vstack([episode["obs"][:-1], following.states[:1]])
-    with pytest.raises(RlPrepError, match=r"(?s)shows the reset.*--autoreset same-step"):
+    with refused(RlPrepError, match=r"(?s)shows the reset.*--autoreset same-step"):
         get(end_to_end(episodes), alignment="into")
     assert [rows for rows, _ in ends(get(end_to_end(episodes), alignment="into", autoreset="same-step"))] == [
         len(walk) - 1 for walk in walks
@@ -94,7 +95,7 @@ def test_a_last_row_that_shows_the_reset_is_a_question(get):
 def test_bounds_under_an_unknown_name_are_asked_about_and_found_in_a_store(get):
     walks = make_walks()
     arrays = without_flags(walks, lap=lambda at, rows: np.full(rows, at), gear=lambda _, rows: np.arange(rows) // 5)
-    with pytest.raises(RlPrepError, match=r"(?s)'lap' marks those places.*lap around.*--column episode=lap"):
+    with refused(RlPrepError, match=r"(?s)'lap' marks those places.*lap around.*--column episode=lap"):
         get(arrays)
     store = get(arrays, column="episode=lap")
     assert [rows for rows, _ in ends(store)] == list(map(len, walks)) and not findings(store)
@@ -104,7 +105,7 @@ def test_bounds_under_an_unknown_name_are_asked_about_and_found_in_a_store(get):
 def test_frames_alone_show_hidden_bounds(get):
     places = [(lap, step) for lap in (11, 77, 22, 88) for step in range(10)]
     arrays = {"image": np.stack([frame(*place) for place in places]), "lap": [lap for lap, _ in places]}
-    with pytest.raises(RlPrepError, match="--column episode=lap"):
+    with refused(RlPrepError, match="--column episode=lap"):
         get(arrays)
 
 
@@ -126,7 +127,7 @@ def test_files_that_cut_through_an_episode_are_a_question(tmp_path):
 @pytest.mark.parametrize("ticks", [[0, 1, 2, 63, 64, 65], [0.0, 0.1, 0.2, 0.0, 0.1, 0.2]])
 def test_a_pause_or_a_restart_of_the_clock(get, ticks):
     rows = {"time": ticks, "obs": [0.5] * 6}
-    with pytest.raises(RlPrepError, match=r"(?s)pauses, skips or restarts in 1 place.*--set gaps=end.*gaps=ignore"):
+    with refused(RlPrepError, match=r"(?s)pauses, skips or restarts in 1 place.*--set gaps=end.*gaps=ignore"):
         get(rows, "log.parquet")
     assert ends(get(rows, "log.parquet", set="gaps=end")) == [(3, False)] * 2
     assert "--set gaps=end" in findings(get(rows, "log.parquet", set="gaps=ignore"))["gaps"]
@@ -135,7 +136,7 @@ def test_a_pause_or_a_restart_of_the_clock(get, ticks):
 def test_a_clock_is_known_without_its_name_and_may_jitter(get):
     beat = np.arange(40) / 30 + np.random.default_rng(0).uniform(0, 0.008, 40)
     assert ends(get({"obs": np.zeros(40), "zeit": beat})) == [(40, False)]
-    with pytest.raises(RlPrepError, match="--column time=zeit"):
+    with refused(RlPrepError, match="--column time=zeit"):
         get({"obs": np.zeros(40), "zeit": beat + 5 * (np.arange(40) >= 25)})
 
 
@@ -193,7 +194,7 @@ def test_arrays_with_an_axis_of_episodes(get):
 def test_axes_that_the_data_does_not_tell_are_a_question(get):
     rng = np.random.default_rng(0)
     arrays = {"obs": rng.random((4, 6, 3)), "action": rng.random((4, 6, 2)), "reward": rng.random((4, 6))}
-    with pytest.raises(RlPrepError, match=r"(?s)--axes episode,step.*--axes step,env"):
+    with refused(RlPrepError, match=r"(?s)--axes episode,step.*--axes step,env"):
         get(arrays)
     assert ends(get(arrays, axes="episode,step", alignment="from")) == [(6, False)] * 4
     assert ends(get(arrays, axes="step,env", alignment="from")) == [(4, False)] * 6
@@ -221,5 +222,28 @@ def test_a_tar_that_is_sorted_by_name_is_put_in_order(tmp_path):
 
 
 def test_a_tar_whose_order_nothing_gives_is_a_question(tmp_path):
-    with pytest.raises(RlPrepError, match=r"(?s)ready-made windows.*--column step=json\.place"):
+    with refused(RlPrepError, match=r"(?s)ready-made windows.*--column step=json\.place"):
         fetch(tar_of(tmp_path / "a.tar", ["f3a1", "0b7c", "e9d2"], place=[6, 0, 3]), tmp_path / "store")
+
+
+def test_a_time_limit_that_no_column_marks_is_a_question(tmp_path):
+    """As in D4RL's files without `timeouts`."""
+    walks = make_walks(lengths=[25, 25, 14, 25, 25, 25, 9, 25])
+    for walk in walks:
+        walk.terminal = len(walk) < 25
+    steps = end_to_end([walk.steps() for walk in walks])
+    names = {"observations": "obs", "actions": "action", "rewards": "reward", "terminals": "terminated"}
+    source = save_arrays(tmp_path / "log.h5", {name: steps[own] for name, own in names.items()})
+    (question,) = fetch_and_answer(source, tmp_path / "store")
+    assert "--set time_limit=25" in question
+    assert transitions_of(tmp_path / "store") == true_transitions(walks, lacks="last")
+    joined = fetch(source, tmp_path / "joined", set={"bounds": "marked"})
+    assert "--set time_limit=25" in findings(joined)["hidden_bounds"]
+
+
+def test_python_is_given_the_call_for_each_answer(get, tmp_path):
+    with pytest.raises(RlPrepError) as asked:
+        get({"obs": [0.5, 1.5, 2.5], "action": [1, 2, 3]})
+    assert "rl-prep fetch" not in str(asked.value)
+    store = eval(str(asked.value).splitlines()[-1], {"rl_prep": rl_prep})
+    assert triples(store) == [(0.5, 2, 1.5), (1.5, 3, 2.5)]

@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 import pytest
-from episodes import assert_same, encode, everything, frame, make_episodes, read_off
+from episodes import assert_same, encode, everything, frame, make_episodes, read_off, refused
 from PIL import Image
 from writers import save_table, step_rows
 
@@ -140,7 +140,7 @@ def test_text_files(name, tmp_path, same_as_clean):
 
 def test_an_ambiguous_number_needs_the_decimal_option(tmp_path):
     (path := tmp_path / "steps.csv").write_text("episode;state;action;reward\n0;1;1;1,250\n0;2;1;0\n")
-    with pytest.raises(RlPrepError, match=r"line 2: 'reward' is '1,250'.*--decimal"):
+    with refused(RlPrepError, match=r"line 2: 'reward' is '1,250'.*--decimal"):
         fetch(path, tmp_path / "store")
     for mark, value in (("comma", 1.25), ("point", 1250)):
         assert everything(fetch(path, tmp_path / mark, decimal=mark), Windows(context=0))["rewards"][0] == value
@@ -257,13 +257,13 @@ def spoiled(place, **changes):
     ],
 )
 def test_bad_rows_are_never_dropped_or_bridged(rows, message, tmp_path):
-    with pytest.raises(RlPrepError, match=message):
+    with refused(RlPrepError, match=message):
         fetch(save_table(tmp_path / "table.parquet", rows), tmp_path / "store")
     assert not (tmp_path / "store/manifest.json").exists()
 
 
 def test_one_null_action_at_an_end_is_no_basis_for_the_alignment(tmp_path):
-    with pytest.raises(RlPrepError, match=r"(?s)--alignment from.*--alignment into"):
+    with refused(RlPrepError, match=r"(?s)--alignment from.*--alignment into"):
         rl_prep.fetch(save_table(tmp_path / "table.parquet", spoiled((5, 10), action=None)), tmp_path / "store")
 
 

@@ -61,16 +61,31 @@ def test_such_a_video_in_an_older_store_gives_no_frame(tmp_path):
         ("matroska", "libx264", B_FRAMES),
     ],
 )
-def test_other_videos_give_the_right_frames(source, tmp_path, said, container, codec, settings):
+def test_other_videos_give_the_right_frames(source, tmp_path, container, codec, settings):
     record(source[1], numbered(1), container, codec, settings)
     assert read_off(shown(fetch(source[0], tmp_path / "store"))) == [[at, step] for at in (0, 1) for step in range(12)]
-    assert "a gap in" not in said()
 
 
-def test_a_gap_in_the_time_stamps_names_its_episode(source, tmp_path, said):
+def test_a_gap_in_the_time_stamps_is_a_question(source, tmp_path):
     record(source[1], numbered(1), stamps=[*range(5), *range(8, 15)])
-    fetch(source[0], tmp_path / "store")
-    assert "gap in its time stamps in episode 1 before step 5." in said()
+    (tmp_path / "plan.toml").write_text(fetch(source[0], plan=True))
+    for options in ({}, {"mapping": tmp_path / "plan.toml"}):
+        with pytest.raises(RlPrepError, match=r"gap in its time stamps in episode 1 before step 5\."):
+            fetch(source[0], tmp_path / "store", **options)
+    store = fetch(source[0], tmp_path / "store", set={"gaps": "ignore"})
+    assert read_off(shown(store)) == [[at, step] for at in (0, 1) for step in range(12)]
+
+
+@pytest.mark.parametrize(("gaps", "episodes"), [("end", [0] * 5 + [1] * 7), ("ignore", [0] * 12)])
+def test_a_gap_in_a_video_beside_a_table_is_a_question(tmp_path, gaps, episodes):
+    (source := tmp_path / "source").mkdir()
+    record(source / "run.mp4", numbered(0), stamps=[*range(5), *range(8, 15)])
+    (source / "run.csv").write_text("action\n" + "".join(f"{step}\n" for step in range(12)))
+    with pytest.raises(RlPrepError, match="gap after its first 5 rows"):
+        fetch(source, tmp_path / "store", alignment="from")
+    store = fetch(source, tmp_path / "store", alignment="from", set={"gaps": gaps})
+    assert read_off(shown(store)) == [[0, step] for step in range(12)]
+    assert EpisodeDataset(store, Windows(context=0))[:]["episode"].tolist() == episodes
 
 
 def test_a_gap_explains_a_short_video(source, tmp_path):

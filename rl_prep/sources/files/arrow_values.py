@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rl_prep.core.arrays import Array
-from rl_prep.sources.files.times import with_unit
+from rl_prep.sources.files.dtypes import with_unit
 
 
 def objects(values: Iterable[Any], length: int) -> Array:

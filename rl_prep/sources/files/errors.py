@@ -5,9 +5,15 @@ import zlib
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
 from zipfile import BadZipFile
 
 from rl_prep.core.errors import DataError, RlPrepError
+from rl_prep.disk.images import BadFrame
+
+if TYPE_CHECKING:
+    from rl_prep.disk import video
 
 # Arrow and HDF5 raise the same types for damage as for what they do not support.
 _DAMAGE = re.compile(
@@ -38,3 +44,13 @@ def reading(name: str) -> Iterator[None]:
         detail = (str(error).strip().splitlines() or [""])[0][:200]
         problem, remedy = _problem(error)
         raise DataError(f"Cannot read {name}: {problem} ({type(error).__name__}: {detail}). {remedy}") from error
+
+
+def examined(path: Path, what: str, way_out: str = "leave it out with --ignore") -> "video.VideoFacts":
+    from rl_prep.disk import video  # av takes a while to import
+
+    try:
+        return video.examine(path)
+    except BadFrame as problem:
+        remedy = "Encode it again as MP4" if isinstance(problem, video.UnreadVideo) else "Get the file again"
+        raise DataError(f"Cannot read {what}: {problem}. {remedy}, or {way_out}.") from None

@@ -1,9 +1,10 @@
-"""Frames as sources spell them: bytes, base64, data URLs, paths, or arrays of numbers."""
+"""Frames as sources spell them: bytes, base64, data URLs, paths, or arrays, whose floats run to 1 or to 255."""
 
 import base64
 import binascii
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import islice, takewhile
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,39 @@ from rl_prep.core.arrays import Array
 from rl_prep.core.messages import shape_text
 from rl_prep.disk import images
 from rl_prep.disk.images import BadFrame
-from rl_prep.sources.files.declared_text import is_declared_text
-from rl_prep.sources.files.float_frames import as_levels, is_float, white_of
+from rl_prep.sources.files.dtypes import is_declared_text
 
 _FRAME_WORDS = re.compile("frame|image|img|pixel|rgb|screen|camera")
 _NOT_FRAME_WORDS = re.compile("depth|intrinsic|extrinsic|matrix|pose|segment|mask")
 _CHANNELS = (1, 3, 4)
 _LARGEST_MATRIX = 16  # values, as in a camera's intrinsics or pose
+_MOST_FRAMES = 256
+_SLACK = 1e-3
+
+
+def is_float(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind == "f"
+
+
+def _white(frame: Array) -> int | None:
+    """The value of white, where this frame shows it. Zeros and ones fit both ranges."""
+    return 255 if frame.max() > 1 + _SLACK else 1 if (frame % 1).any() else None
+
+
+def white_of(frames: Iterable[Any]) -> int:
+    """One range for a whole camera, from its first frames that tell."""
+    floats = takewhile(is_float, islice(frames, _MOST_FRAMES))
+    return next(filter(None, map(_white, floats)), 1)
+
+
+def as_levels(frame: Array, white: int) -> Array:
+    if not -_SLACK <= frame.min() <= frame.max() <= white + _SLACK or _white(frame) not in (None, white):
+        raise BadFrame(
+            f"its values run from {frame.min():g} to {frame.max():g}, but this camera's floats are taken to run from "
+            f"0 to {white}"
+        )
+    levels: Array = np.rint(frame.astype(np.float32) * (255 / white)).astype(np.uint8)
+    return levels
 
 
 def is_path(value: Any) -> bool:

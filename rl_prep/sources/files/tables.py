@@ -21,8 +21,7 @@ Columns = dict[str, "pa.Array"]
 def _record_batches(
     path: Path, name: str, wanted: Callable[[str], bool], text: TextOptions, most: int, remarks: Remarks
 ) -> Iterator["pa.RecordBatch"]:
-    from rl_prep.sources.files.arrow import arrow_batches
-    from rl_prep.sources.files.parquet import parquet_batches
+    from rl_prep.sources.files.columnar import arrow_batches, parquet_batches
     from rl_prep.sources.files.text_values import text_batches
 
     kind = kind_of_content(path) or kind_of_name(name)

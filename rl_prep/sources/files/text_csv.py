@@ -14,9 +14,8 @@ import pyarrow.csv
 
 from rl_prep.core.errors import DataError
 from rl_prep.sources.files.limits import MOST_ROW_BYTES
-from rl_prep.sources.files.text_cells import Cells
 from rl_prep.sources.files.text_header import Header, find_header
-from rl_prep.sources.files.text_options import TextOptions
+from rl_prep.sources.files.text_options import Cells, TextOptions
 
 _TEXT, _FLOAT = pa.string(), pa.float64()
 _EXACT = (pa.int64(), pa.bool_(), _TEXT)

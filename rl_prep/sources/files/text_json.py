@@ -13,7 +13,7 @@ import pyarrow.json
 
 from rl_prep.core.errors import DataError
 from rl_prep.sources.files.limits import MOST_JSON_BYTES
-from rl_prep.sources.files.text_cells import Cells
+from rl_prep.sources.files.text_options import Cells
 
 Record = dict[str, Any]
 IsId = Callable[[str], bool]

@@ -1,10 +1,15 @@
-"""What the user said about how text tables are written."""
+"""What the parsers of text tables are told, and what they give."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 from rl_prep.core import names
 from rl_prep.sources.roles import USUAL
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _USUAL_ROLES = {names.plain(name): role for role, usual in USUAL.items() for name in usual.split()}
 _USUAL_ROLES |= {names.plain(name): "state" for name in names.MAIN_STATE}
@@ -37,3 +42,13 @@ class Remarks:
 
     unnamed: list[int] = field(default_factory=list)  # the numbers of columns that have values but no name
     western: list[str] = field(default_factory=list)  # files that were taken to be in Windows-1252
+
+
+@dataclass(frozen=True)
+class Cells:
+    """Rows whose cells may still be text."""
+
+    lines: Sequence[int]  # where each row is in its file
+    columns: dict[str, "pa.Array"]
+    delimiter: str = ""  # none in JSON
+    unnamed: tuple[int, ...] = ()  # the numbers of the columns that were dropped for having no name

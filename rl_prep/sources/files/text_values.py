@@ -16,12 +16,10 @@ from rl_prep.core import names
 from rl_prep.core.errors import DataError
 from rl_prep.sources.files.arrow_values import leaves
 from rl_prep.sources.files.text_bytes import WESTERN, TextFile
-from rl_prep.sources.files.text_cells import Cells
 from rl_prep.sources.files.text_csv import csv_cells
-from rl_prep.sources.files.text_decimals import Decimals
 from rl_prep.sources.files.text_json import json_cells
-from rl_prep.sources.files.text_kinds import GAP, NUMBERS, Kinds, matches
-from rl_prep.sources.files.text_options import Remarks, TextOptions
+from rl_prep.sources.files.text_kinds import GAP, NUMBERS, Decimals, Kinds, matches
+from rl_prep.sources.files.text_options import Cells, Remarks, TextOptions
 from rl_prep.sources.files.text_vectors import is_vector, vectors
 
 Converter = Callable[[pa.Array, Sequence[int]], pa.Array]  # takes cells and their lines

@@ -70,15 +70,20 @@ def _deleted(files: Files, tub: str) -> list[int]:
         return [int(index) for index in json.loads(files.text(name).strip().splitlines()[-1])["deleted_indexes"]]
 
 
-def _drives(files: Files, tub: str, catalogs: tuple[str, ...]) -> Iterator[tuple[int, ...]]:
+def _drives(files: Files, tub: str, catalogs: tuple[str, ...], by_user: bool) -> Iterator[tuple[int, ...]]:
     """The rows of each drive that no deleted record, new session or pause interrupts."""
     files.get(catalogs)
     records, cut = _records(files.root, catalogs)
     for name in cut:
         warn(f"The last line of {name} is cut short, so it is read without that line.")
-    if "user/mode" in records and (piloted := int(np.count_nonzero(records["user/mode"] != "user"))):
-        warn(f"A pilot drove in {count(piloted, 'record')} of {tub or 'the tub'}, where user/angle is not what it did.")
-    kept = np.flatnonzero(~np.isin(records["_index"], _deleted(files, tub)))
+    is_kept = ~np.isin(records["_index"], _deleted(files, tub))
+    if "user/mode" in records and by_user and (piloted := is_kept & (records["user/mode"] != "user")).any():
+        warn(
+            f"Leaving out {count(int(piloted.sum()), 'record')} of {tub or 'the tub'}: a pilot drove, so user/angle "
+            "is not what the car did. To read them, name other columns with --column action=A,B."
+        )
+        is_kept &= ~piloted
+    kept = np.flatnonzero(is_kept)
     breaks = np.diff(records["_index"][kept]) != 1
     if "_session_id" in records:
         breaks |= records["_session_id"][kept][1:] != records["_session_id"][kept][:-1]
@@ -95,9 +100,12 @@ def open_source(contents: Contents) -> Source | None:
         raise DataError(f"{files.label} is one file of a Donkey Car tub. Fetch the folder that holds it.")
     for name in filter(files.sizes.get, select_split(files, found, contents.options)):
         tubs[posixpath.dirname(name)].append(name)
-    places = [(tuple(own), rows) for tub, own in tubs.items() for rows in _drives(files, tub, tuple(own))]
+    by_user = not set(_ACTIONS).isdisjoint(contents.options.roles.get("action", _ACTIONS))
+    places = [(tuple(own), rows) for tub, own in tubs.items() for rows in _drives(files, tub, tuple(own), by_user)]
     if not places:
-        raise DataError(f"{files.label} has no records, or only deleted ones. Check that this is the right tub.")
+        raise DataError(
+            f"{files.label} has no records, or only deleted or piloted ones. Check that this is the right tub."
+        )
     note("An episode ends with its session, at a deleted record, and at a pause in the recording.")
     stated = {"alignment": "from", "bounds": "whole", "gaps": "ignore", "columns.action": _ACTIONS}
     return Source(

@@ -17,7 +17,7 @@ from rl_prep.sources import mapping as mappings
 from rl_prep.sources.account import leave_out
 from rl_prep.sources.episodes import TASK, Part, Reader, Source, Steps, ids_of
 from rl_prep.sources.files.arrays import LazyArray, as_rate
-from rl_prep.sources.files.declared_text import TEXT
+from rl_prep.sources.files.dtypes import TEXT
 from rl_prep.sources.files.errors import reading
 from rl_prep.sources.files.views import SideBySide
 from rl_prep.sources.formats.contents import Contents

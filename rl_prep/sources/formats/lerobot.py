@@ -155,7 +155,7 @@ def open_source(contents: Contents) -> Source | None:
     clips = cache(partial(episode_clips, files, meta, episodes, chosen))
     reader = StepTables(files.root, hidden=(*meta.videos, *unusable))
     filmed = [name for name in meta.videos if name not in unusable]
-    stated = {"alignment": "from", "bounds": "marked", "gaps": "ignore", **({"fps": meta.fps} if meta.fps else {})}
+    stated = {"alignment": "from", "bounds": "marked", **({"fps": meta.fps} if meta.fps else {})}
     return Source(
         title=f"LeRobot {meta.version}",
         files=files,

@@ -4,9 +4,9 @@ from rl_prep.core import names
 from rl_prep.core.arrays import Json
 from rl_prep.core.errors import DataError
 from rl_prep.core.messages import listing
-from rl_prep.disk.images import BadFrame
 from rl_prep.sources.account import leave_out
 from rl_prep.sources.episodes import TimedClip
+from rl_prep.sources.files.errors import examined
 from rl_prep.sources.formats.lerobot_meta import Meta, template_pattern
 from rl_prep.sources.options import FetchOptions
 from rl_prep.sources.places.base import Files
@@ -37,16 +37,11 @@ def unusable_cameras(files: Files, meta: Meta, options: FetchOptions) -> list[st
 
 def _counted_clips(files: Files, meta: Meta, camera: str, episodes: dict[int, Json]) -> dict[int, TimedClip]:
     """Without file numbers or times, the episodes must fill the videos exactly, one after another."""
-    from rl_prep.disk import video  # av takes a while to import
-
     videos = video_files(files, meta, camera)
     files.get(videos)
     clips, waiting = {}, iter(episodes.items())
     for name in videos:
-        try:
-            frames, used = len(video.examine(files.path(name)).index), 0
-        except BadFrame as problem:
-            raise DataError(f"Cannot read {name}: {problem}. Get the file again.") from None
+        frames, used = len(examined(files.path(name), name, "choose another --camera").index), 0
         while used < frames and (entry := next(waiting, None)):
             clips[entry[0]] = TimedClip(name, first_frame=used)
             used += entry[1]["length"]

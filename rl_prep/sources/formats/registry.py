@@ -63,16 +63,14 @@ def open_source(files: Files, options: FetchOptions) -> Source:
     for name in [asked] if asked else FORMATS:
         if source := FORMATS[name].open_source(contents):
             if options.fill_missing and name != "zarr":
-                raise OptionError(
-                    f"--fill-missing is for zarr buffers, but this source is {source.title}. Leave it out."
-                )
+                raise OptionError(f"--fill-missing is for zarr buffers, but this is {source.title}. Leave it out.")
             source.mapping.offer({"format": name}, "format", source.title)
             return source
     if asked:
         raise OptionError(f"{options.where('format')}: {files.label} has no files of the format {asked!r}.")
     unknown = (
-        f"has no episodes in a format that rl-prep recognises (its files: {listing(files.sizes, 5)}). It reads Parquet, "
-        f"Arrow, CSV, JSON Lines, .npz, .npy, HDF5, zarr, RLDS, WebDataset, LeRobot, Minari, videos and numbered "
-        f"pictures. {_OWN_CODE}"
+        f"has no episodes in a format that rl-prep recognises (its files: {listing(files.sizes, 5)}). It reads "
+        f"Parquet, Arrow, CSV, JSON Lines, .npz, .npy, HDF5, zarr, RLDS, WebDataset, LeRobot, Minari, videos and "
+        f"numbered pictures. {_OWN_CODE}"
     )
     raise _refusal(files, next((problem for pattern, problem in _NOT_READ.items() if _has(files, pattern)), unknown))

@@ -151,8 +151,8 @@ def list_records(files: Files, shards: Shards, options: FetchOptions) -> list[Pa
         present = ids_text(part.id or 0 for part in parts if part.file in files.sizes)
         other = f"fetch the episodes that are there with --episodes {present}" if present else "choose another --split"
         raise DataError(
-            f"{files.label} lacks {count(len(lost), 'shard')} that {INFO} lists: {listing(lost, 3)}. Restore the files, "
-            f"or {other}."
+            f"{files.label} lacks {count(len(lost), 'shard')} that {INFO} lists: {listing(lost, 3)}. Restore the "
+            f"files, or {other}."
         )
     return parts
 

@@ -67,13 +67,8 @@ def _without_padding(arrays: dict[str, ZarrArray], given: Roles) -> dict[str, La
     They have one length, or are filled up to whole chunks. One more row is no padding, since that is what ends that
     count inclusively would leave, and they must not shift every episode.
     """
-    ends = arrays.get(_ENDS)
-    if (
-        ends is None
-        or not len(ends)
-        or ends.dtype.kind not in "iuf"
-        or any(given.get(role, (_ENDS,)) != (_ENDS,) for role in OFFSETS)
-    ):
+    ends, has_other_bounds = arrays.get(_ENDS), any(given.get(role, (_ENDS,)) != (_ENDS,) for role in OFFSETS)
+    if ends is None or not len(ends) or ends.dtype.kind not in "iuf" or has_other_bounds:
         return dict(arrays)
     total = int(ends[-1:].max())
     long = {name: array for name, array in arrays.items() if len(array) >= total and not name.startswith("meta/")}
@@ -104,7 +99,8 @@ def _opened(folder: Folder, buffer: Buffer, given: Roles) -> Iterator[_Open]:
         needed = [*(found[0] for found in usual_roles(unread).values()), names.main_state(unread), _ENDS]
         for name in (name for name in unread if name in needed):
             raise DataError(
-                f"{where}: cannot read {name!r}: {unread[name]}. Save it as plain numbers, or leave it out with --ignore."
+                f"{where}: cannot read {name!r}: {unread[name]}. Save it as plain numbers, or leave it out with "
+                "--ignore."
             )
         with reading(where):
             bounds = find_bounds(where, arrays := _without_padding(stored, given), given)
@@ -174,9 +170,8 @@ def _chunk_files(files: Files, given: Roles, parts: Sequence[Part], wanted: Coll
                     if array.fills:
                         with reading(array.name):
                             missing = sum(not array.chunks.has(place) for place in chunks)
-                        note(
-                            f"{array.name} lacks {missing:,} of {count(len(chunks), 'chunk')}, read as its fill value {array.fill_value}."
-                        )
+                        share = f"{missing:,} of {count(len(chunks), 'chunk')}"
+                        note(f"{array.name} lacks {share}, read as its fill value {array.fill_value}.")
     account_for_unread(files, buffers, keys)
     return keys
 
@@ -197,12 +192,8 @@ def _fps(opened: _Open, buffer: Buffer) -> float | None:
 
 
 def open_source(contents: Contents) -> Source | None:
-    files, options, given, stores = (
-        contents.files,
-        contents.options,
-        contents.options.roles,
-        find_stores(contents.files),
-    )
+    files, options = contents.files, contents.options
+    given, stores = options.roles, find_stores(files)
     own = {name for store in stores.values() for name in store}
     others = sum(
         size for name, size in files.sizes.items() if name not in own and kind_of_name(name) not in (None, "text")

@@ -5,7 +5,6 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from zipfile import BadZipFile, ZipFile
 
 from rl_prep.core.errors import DataError, OptionError
@@ -13,7 +12,7 @@ from rl_prep.core.messages import listing, natural
 from rl_prep.sources.account import leave_out
 from rl_prep.sources.files.errors import reading
 from rl_prep.sources.options import FetchOptions
-from rl_prep.sources.places.base import ZARR_METADATA, Files, is_hidden
+from rl_prep.sources.places.base import ZARR_METADATA, Files, is_hidden, matching
 from rl_prep.sources.places.splits import select_split
 
 _METADATA = (*ZARR_METADATA, "zarr.json")
@@ -86,8 +85,8 @@ def find_stores(files: Files) -> dict[str, list[str]]:
 
 
 def _matching(archive: str, keys: Iterable[str], patterns: Iterable[str]) -> set[str]:
-    globs = [f"*/{pattern.removeprefix('./').rstrip('/')}{below}" for pattern in patterns for below in ("", "/*")]
-    return {key for key in keys if any(fnmatchcase(f"/{archive}/{key}", glob) for glob in globs)}
+    inside = {f"{archive}/{key}": key for key in keys}
+    return {inside[name] for pattern in patterns for name in matching(pattern, inside)}
 
 
 def may_match_in_zip(files: Files, pattern: str) -> bool:

@@ -3,6 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,12 @@ ZARR_METADATA = (".zarray", ".zgroup", ".zattrs", ".zmetadata")
 def is_hidden(name: str) -> bool:
     parts = (part for part in name.split("/") if part not in ZARR_METADATA)
     return any(part.startswith((".", "__MACOSX", "__pycache__", "~$")) for part in parts)
+
+
+def matching(pattern: str, files: Iterable[str]) -> list[str]:
+    """A pattern may name a file from the top, by its last parts, or by a folder that it is in."""
+    pattern = pattern.removeprefix("./").rstrip("/")
+    return [name for name in files if any(fnmatchcase(f"/{name}", f"*/{pattern}{below}") for below in ("", "/*"))]
 
 
 class Files(ABC):

@@ -13,8 +13,7 @@ from huggingface_hub.utils._xet import abort_xet_session  # nothing else stops h
 
 from rl_prep.core.progress import Advance, warn
 from rl_prep.core.tasks import tick
-from rl_prep.sources.places.hub_retries import WrongBytes, retrying
-from rl_prep.sources.places.stoppable import stoppable
+from rl_prep.sources.places.hub_retries import WrongBytes, retrying, stoppable
 
 _API_TIMEOUT = 20
 

@@ -6,16 +6,18 @@ Nothing that the server says is repeated to the user, so that no token or signed
 import errno
 import os
 import re
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import CancelledError, Future, wait
+from queue import SimpleQueue
 
 from huggingface_hub import constants, errors, get_token
 from huggingface_hub.utils import httpx, parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from rl_prep.core.errors import FolderError, HubError
-from rl_prep.core.progress import warn
+from rl_prep.core.progress import Advance, warn
 from rl_prep.core.tasks import T, tick
-from rl_prep.sources.places.stoppable import stoppable
 
 WAITS = (0.5, 1, 2, 4)  # seconds before each retry
 _LONGEST_WAIT = 60
@@ -88,6 +90,40 @@ def _asked_wait(error: BaseException) -> float:
         return min(limit.reset_in_seconds, _RATE_WINDOW) + 1
     asked = headers.get("Retry-After", "")
     return min(int(asked), _LONGEST_WAIT) if asked.isdecimal() else 0
+
+
+def stoppable(call: Callable[[Advance], object], abort: Callable[[], None] | None = None) -> None:
+    """Run a `call` that blocks on a thread that can be left behind, so that Ctrl-C or a failed job ends it at once.
+
+    It may report its progress from any thread.
+    """
+    result: Future[object] = Future()
+    amounts: SimpleQueue[int] = SimpleQueue()
+    stopped = threading.Event()
+
+    def advance(amount: int) -> None:
+        if stopped.is_set() and threading.current_thread() is thread:
+            raise CancelledError
+        amounts.put(amount)
+
+    def run() -> None:
+        try:
+            result.set_result(call(advance))
+        except BaseException as error:
+            result.set_exception(error)
+
+    thread = threading.Thread(target=run, name="rl-prep-stoppable", daemon=True)
+    thread.start()
+    try:
+        while not wait([result], 0.1).done:
+            tick(sum(amounts.get() for _ in range(amounts.qsize())))
+    except BaseException:
+        stopped.set()
+        if abort:
+            abort()
+            thread.join(0.5)  # so that it can remove its partial file
+        raise
+    result.result()
 
 
 def _pause(seconds: float) -> None:

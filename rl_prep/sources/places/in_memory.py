@@ -39,7 +39,7 @@ def _write_dataset(dataset: Any, folder: Path) -> Path:
 
 
 def _as_array(value: Any) -> Array:
-    """Also from tensors, pictures and lists of those. Encoded pictures are filled up with zeros, which decoders skip."""
+    """Also from tensors, pictures and lists of those. Encoded pictures get zeros added, which decoders skip."""
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         return np.asarray(value.float() if "bfloat16" in str(value.dtype) else value)

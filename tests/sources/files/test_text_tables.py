@@ -6,7 +6,7 @@ import random
 from functools import partial
 
 import pytest
-from episodes import encode, everything, frame, read_off
+from episodes import encode, everything, frame, read_off, refused
 
 import rl_prep
 from rl_prep import EpisodeDataset, RlPrepError, Transitions, Windows
@@ -104,7 +104,7 @@ def test_vector_cells(cell, read):
     ],
 )
 def test_doubts_are_refused_with_the_place(text, message, read):
-    with pytest.raises(RlPrepError, match=message):
+    with refused(RlPrepError, match=message):
         read(text)
 
 
@@ -115,7 +115,7 @@ def test_options_settle_the_doubts(read):
     assert read("game,obs\n1.1,0\n1.10,1\n", roles=(("episode", ("Game",)),))["game"] == ["1.1", "1.10"]
     for text in ("1;2\n3;4\n", "My run\n1,2\n3,4\n", "obs,action\n1,2\n3,4\n"):
         assert read(text, names=("a", "b")) == {"a": [1, 3], "b": [2, 4]}
-    with pytest.raises(RlPrepError, match="line 1, has 3 cells, but --names has 2"):
+    with refused(RlPrepError, match="line 1, has 3 cells, but --names has 2"):
         read("1,2,3\n4,5\n", names=("a", "b"))
 
 
@@ -139,7 +139,7 @@ def test_unicode_and_western_text_need_no_option(encoding, rows, read):
 )
 def test_other_code_pages_need_the_encoding(task, encoding, tmp_path):
     (path := tmp_path / "a.csv").write_bytes(f"obs,task\n0,{task}\n".encode(encoding))
-    with pytest.raises(RlPrepError, match=r"a\.csv.*--encoding"):
+    with refused(RlPrepError, match=r"a\.csv.*--encoding"):
         fetch(path, tmp_path / "store")
     assert list(EpisodeDataset(fetch(path, tmp_path / "store", encoding=encoding)).texts["task"]) == [task]
 
@@ -161,7 +161,7 @@ def test_a_block_may_end_within_the_first_letter_that_is_not_ascii(encoding, rea
 
 
 def test_a_late_byte_of_another_encoding_is_refused(read):
-    with pytest.raises(RlPrepError, match="--encoding"):
+    with refused(RlPrepError, match="--encoding"):
         read(("obs,task\n" + "0,é\n" * 20_000).encode() + "0,é\n".encode("cp1252"))
 
 

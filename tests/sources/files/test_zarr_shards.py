@@ -7,6 +7,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 import zarr
+from episodes import refused
 from zarr.codecs import BytesCodec, GzipCodec, ShardingCodec
 
 from rl_prep.core.errors import DataError
@@ -38,7 +39,7 @@ def test_a_missing_chunk_is_named_or_filled(shard, settings, tmp_path):
     values[2:4, 2:] = 0
     save(tmp_path, values, shard, **settings)
     assert read(tmp_path, fills=True) == (values.tolist(), [(1, 1)])
-    with pytest.raises(DataError, match=r"\[1, 1\] in the shard a/c/./. is missing.*--fill-missing a"):
+    with refused(DataError, match=r"\[1, 1\] in the shard a/c/./. is missing.*--fill-missing a"):
         read(tmp_path)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import oracle
 import pytest
 import writers
-from episodes import everything, make_episodes
+from episodes import everything, make_episodes, refused
 
 from rl_prep import RlPrepError, Transitions, Windows, fetch
 from rl_prep.disk.manifest import read_manifest
@@ -44,7 +44,7 @@ def test_a_column_of_one_file_counts_in_any_order(having, tmp_path, said):
     assert everything(store, Transitions())["terminals"].nonzero().flatten().tolist() == [3 * having + 2]
     assert "'terminated' is missing from" in said() and "speed" in said()
     for name, array in (("reward", np.ones(3)), ("image", np.zeros((4, 8, 8, 3), np.uint8))):
-        with pytest.raises(RlPrepError, match=rf"episode_{1 - having}\.npz.* no '{name}'.*--column"):
+        with refused(RlPrepError, match=rf"episode_{1 - having}\.npz.* no '{name}'.*--column"):
             fetch(write(name, {name: array}), tmp_path / "other")
 
 
@@ -106,7 +106,7 @@ def test_robomimic_observes_obs_and_splits_by_mask(low_dim, split, demos, tmp_pa
 def test_robomimic_states_its_rate_and_its_splits(low_dim):
     source, left = opened(low_dim)
     assert (source.fps, left) == (20, set())
-    with pytest.raises(RlPrepError, match="--split one of: train, valid"):
+    with refused(RlPrepError, match="--split one of: train, valid"):
         opened(low_dim, split="test")
 
 

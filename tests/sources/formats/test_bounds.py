@@ -4,7 +4,7 @@ import numpy as np
 import oracle
 import pytest
 import writers
-from episodes import everything, make_episodes
+from episodes import everything, make_episodes, refused
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -86,7 +86,7 @@ def test_a_replay_buffer_keeps_its_steps_under_data(tmp_path):
     ],
 )
 def test_doubtful_bounds_are_refused_with_the_option(bounds, tmp_path):
-    with pytest.raises(RlPrepError, match=rf"(?s)a\.npz: '({'|'.join(bounds)})'.*--column episode_"):
+    with refused(RlPrepError, match=rf"(?s)a\.npz: '({'|'.join(bounds)})'.*--column episode_"):
         fetched(tmp_path, STEPS | bounds)
 
 

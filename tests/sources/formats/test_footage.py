@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from episodes import encode, everything, frame, read_off
+from episodes import encode, everything, frame, read_off, refused
 from walks import make_walks
 from writers_pictures import save
 from writers_video import save_rows, save_video
@@ -143,7 +143,7 @@ def test_the_data_beside_footage_may_show_into(film, source):
 def test_a_lost_row_shifts_no_other(film, source):
     film(source / "run", 0, 8)
     save_rows(source / "run.csv", [{"time": step / 30, "action": step} for step in range(8) if step != 3])
-    with pytest.raises(RlPrepError, match=r"(?s)has a gap after its first 3 rows.*--set gaps=end"):
+    with refused(RlPrepError, match=r"(?s)has a gap after its first 3 rows.*--set gaps=end"):
         get(source, alignment="from")
     assert shown_with(get(source, alignment="from", set="gaps=end")) == [(step, step) for step in (0, 1, 4, 5, 6)]
 
@@ -162,7 +162,7 @@ def test_rows_go_with_the_pictures_of_their_numbers(source):
 def test_a_text_file_that_could_be_the_actions_is_a_question(film, line, names, source):
     film(source / "run", 0, 4)
     save(source / "run.txt", "".join(line.format(step, step + 5) + "\n" for step in range(4)))
-    with pytest.raises(RlPrepError, match=r"(?s)run\.txt could be the actions.*--names \w+,action.*--ignore"):
+    with refused(RlPrepError, match=r"(?s)run\.txt could be the actions.*--names \w+,action.*--ignore"):
         get(source)
     assert shown_with(get(source, names=names, alignment="from")) == [(0, 5), (1, 6), (2, 7)]
 

@@ -6,7 +6,7 @@ import numpy as np
 import oracle
 import pytest
 import writers
-from episodes import EXAMPLES, encode, everything, make_episodes, read_off
+from episodes import EXAMPLES, encode, everything, make_episodes, read_off, refused
 from writers_pictures import write_pictures
 from writers_rlds import write_rlds
 from writers_video import write_video_documents, write_video_tables
@@ -47,7 +47,7 @@ FORMATS = {
     "video with a document": (write_video_documents, None),
     "pictures": (write_pictures, None),
 }
-UNSTATED = dict.fromkeys(["into table", "webdataset"], {"alignment": "into"})
+UNSTATED = {name: {"alignment": "into"} for name in ("into table", "webdataset")}
 
 
 @pytest.mark.parametrize("place", ["disk", "hub"])
@@ -219,7 +219,7 @@ def test_many_minari_sets_are_listed_and_one_is_chosen(tmp_path, hub):
     for name in ("hopper/medium-v0", "hopper/expert-v0"):
         writers.write_minari(tmp_path / "source" / name, make_episodes((2, 3) if "medium" in name else (9,)))
     hub.publish("farama/mujoco", tmp_path / "source")
-    with pytest.raises(RlPrepError, match="--subdir: hopper/expert-v0, hopper/medium-v0"):
+    with refused(RlPrepError, match="--subdir: hopper/expert-v0, hopper/medium-v0"):
         fetch("farama/mujoco", tmp_path / "store")
     assert len(EpisodeDataset(fetch("farama/mujoco", tmp_path / "store", subdir="hopper/medium-v0"))) == 7
     assert hub.downloads == ["hopper/medium-v0/data/main_data.hdf5"]

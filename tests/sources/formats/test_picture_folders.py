@@ -216,3 +216,9 @@ def test_a_tub_is_read_without_a_line_that_was_cut_off(source, said):
     catalog.write_text(catalog.read_text()[:-20])
     assert shown(fetched(source))[0] == [list(place) for place in TUB_PLACES[:-1] if place != (9, 9)]
     assert "catalog_1.catalog" in said() and "cut" in said()
+
+
+def test_what_a_pilot_drove_is_not_taken_for_the_users_actions(source):
+    catalog = write_tub(source) / "tub/catalog_1.catalog"
+    catalog.write_text(catalog.read_text().replace('"user/mode": "user"', '"user/mode": "local"', 2))
+    assert shown(fetched(source))[0] == [[0, 0], [0, 1], [1, 0], [2, 0], [2, 1], [3, 0], [3, 1]]

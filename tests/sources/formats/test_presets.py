@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from episodes import encode, everything, frame
+from episodes import encode, everything, frame, refused
 from PIL import Image
 from writers import save_arrays, save_hdf5
 from writers_video import save_rows
@@ -107,7 +107,7 @@ def test_mobile_aloha_drives_its_base_too(tmp_path):
 
 
 def test_alohas_colors_are_asked_with_a_picture_of_both(tmp_path):
-    with pytest.raises(RlPrepError, match=r"(?s)colors\.png.*--colors rgb.*--colors bgr"):
+    with refused(RlPrepError, match=r"(?s)colors\.png.*--colors rgb.*--colors bgr"):
         fetch(source := write_aloha(tmp_path / "source"), tmp_path / "store")
     both = np.asarray(Image.open(next(tmp_path.rglob("colors.png"))))
     assert np.array_equal(both, np.hstack([gradient(0), gradient(0)[..., ::-1]]))
@@ -147,12 +147,5 @@ def test_layouts_that_are_not_read_are_refused_by_name(file, name, tmp_path):
 
 def test_a_packed_observation_is_a_question(tmp_path):
     rows = [{"eps_id": 1, "obs": "BCJNGGhAmAAAAAAAAAC1", "actions": 1, "rewards": 0.0}] * 2
-    with pytest.raises(RlPrepError, match=r"(?s)'obs' .* is text, perhaps a packed pickle.*--column state=obs"):
+    with refused(RlPrepError, match=r"(?s)'obs' .* is text, perhaps a packed pickle.*--column state=obs"):
         fetch(save_rows(tmp_path / "a.jsonl", rows), tmp_path / "store")
-
-
-@pytest.mark.parametrize("timeouts", [{}, {"timeouts": [0, 0, 1]}])
-def test_d4rl_without_timeouts_brings_a_warning(timeouts, tmp_path, said):
-    arrays = dict.fromkeys(["observations", "actions", "rewards", "terminals"], np.zeros(3))
-    fetch(save_hdf5(tmp_path / "a.h5", arrays | timeouts), tmp_path / "store")
-    assert ("ran out of time" in said()) == (not timeouts)

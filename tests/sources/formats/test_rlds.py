@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import oracle
 import pytest
-from episodes import encode, everything, frame, make_episodes, read_off
+from episodes import encode, everything, frame, make_episodes, read_off, refused
 from writers_rlds import encoded, example, field, image, record, rlds_episode, save_rlds, sequence, tensor
 
 from rl_prep import EpisodeDataset, RlPrepError, Transitions, Windows, fetch
@@ -164,7 +164,7 @@ def test_a_known_dict_action_is_the_usual_one(widths, action, tmp_path):
 
 def test_any_other_dict_action_is_a_question(tmp_path):
     episodes = with_dict_action(grip=1, move=2)
-    with pytest.raises(RlPrepError, match=r"(?s)action\.move: 2 values.*--column action=action\.grip,action\.move"):
+    with refused(RlPrepError, match=r"(?s)action\.move: 2 values.*--column action=action\.grip,action\.move"):
         fetched(tmp_path, episodes)
     store = fetched(tmp_path, episodes, column="action=move,grip")
     assert everything(store, Transitions())["actions"][0].tolist() == pytest.approx([2, 2.1, 1])

@@ -4,7 +4,7 @@ import json
 
 import oracle
 import pytest
-from episodes import everything, make_episodes
+from episodes import everything, make_episodes, refused
 from writers_rlds import example, header, record, rlds_episode, save_rlds, write_rlds
 
 from rl_prep import RlPrepError, Transitions, fetch
@@ -70,7 +70,7 @@ def test_shards_are_found_under_other_names_and_without_the_info(source, tmp_pat
 def test_the_newest_version_of_the_chosen_config_is_read(tmp_path, said):
     for folder, episodes in {"easy/1.9.0": 1, "easy/1.10.0": 2, "hard/1.0.0": 3}.items():
         save_rlds(tmp_path / "source/set" / folder, {"train": RECORDS[:episodes]})
-    with pytest.raises(RlPrepError, match=r"3 RLDS data sets.*--subdir: set/easy/1\.9\.0"):
+    with refused(RlPrepError, match=r"3 RLDS data sets.*--subdir: set/easy/1\.9\.0"):
         check(tmp_path / "source", tmp_path)
     with pytest.raises(RlPrepError, match=r"no configuration 'mild'.*easy, hard"):
         check(tmp_path / "source", tmp_path, config="mild")
@@ -81,7 +81,7 @@ def test_the_newest_version_of_the_chosen_config_is_read(tmp_path, said):
 def test_an_absent_shard_is_named_unless_it_is_not_needed(source, tmp_path):
     check(source, tmp_path, [EPISODES[id] for id in (0, 1, 4)], ignore=[SHARD.format(1)])
     (source / SHARD.format(1)).unlink()
-    with pytest.raises(RlPrepError, match=rf"lacks 1 shard.*{SHARD.format(1)}.*--episodes 0-1,4"):
+    with refused(RlPrepError, match=rf"lacks 1 shard.*{SHARD.format(1)}.*--episodes 0-1,4"):
         check(source, tmp_path)
     check(source, tmp_path, EPISODES[:2], max_episodes=2)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import oracle
 import pytest
-from episodes import everything, frame, make_episodes, read_off
+from episodes import everything, frame, make_episodes, read_off, refused
 from writers import write_into_table
 from writers_video import document_of, rows_of, save_rows, save_video, write_video_documents, write_video_tables
 
@@ -176,7 +176,7 @@ def test_files_without_a_partner_are_named(source):
 def test_a_table_with_its_own_frames_keeps_them(source):
     write_into_table(source, EPISODES)
     save_videos(source)
-    with pytest.raises(RlPrepError, match=r"(?s)Most of .* would be left out.*--ignore '\*\.mp4'"):
+    with refused(RlPrepError, match=r"(?s)Most of .* would be left out.*--ignore '\*\.mp4'"):
         get(source, alignment="into")
     store = get(source, alignment="into", ignore="*.mp4")
     check(store, lacks="first")

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import writers
 import zarr
-from episodes import everything, make_episodes
+from episodes import everything, make_episodes, refused
 from writers_zarr import buffer_arrays, save_zarr, write_zarr, zipped
 
 from rl_prep import EpisodeDataset, RlPrepError, Windows, fetch
@@ -34,8 +34,8 @@ def edit(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def refused(source, tmp_path, message, **options):
-    with pytest.raises(RlPrepError, match=message):
+def assert_refused(source, tmp_path, message, **options):
+    with refused(RlPrepError, match=message):
         fetch(source, tmp_path / "refused", overwrite=True, **options)
 
 
@@ -71,7 +71,7 @@ def test_image_codecs_with_the_settings_of_umi_and_no_action(codec, tmp_path):
     assert np.array_equal(frames_of(tmp_path / "b.zarr", tmp_path), FRAMES)
     for wrong in (np.zeros((64, 64, 3), np.uint8), np.zeros((8, 8, 3), np.uint8)):
         (folder / "3.0.0.0").write_bytes(encode(wrong))
-        refused(tmp_path / "b.zarr", tmp_path, r"chunk data/camera0_rgb/3\.0\.0\.0")
+        assert_refused(tmp_path / "b.zarr", tmp_path, r"chunk data/camera0_rgb/3\.0\.0\.0")
 
 
 @pytest.mark.parametrize("frames", [FRAMES.astype(">f4"), (FRAMES / np.float32(255)).transpose(0, 3, 1, 2)])
@@ -88,13 +88,15 @@ def test_padding_is_left_out_but_ends_that_are_one_short_are_refused(tmp_path, s
     source = save_zarr(tmp_path / "b.zarr", FEW | padded | {"meta/score": np.arange(3), "meta/limits": np.ones(2)})
     assert np.array_equal(frames_of(source, tmp_path, episodes="1-2"), FRAMES[4:])
     assert "3 rows after its last episode" in said() and "Leaving out meta/limits" in said()
-    refused(save_zarr(source, FEW | {"meta/episode_ends": np.array([3, 5, 11])}), tmp_path, "accounts for 11 rows")
+    assert_refused(
+        save_zarr(source, FEW | {"meta/episode_ends": np.array([3, 5, 11])}), tmp_path, "accounts for 11 rows"
+    )
 
 
 def test_a_missing_chunk_is_named_and_only_matters_where_it_is_needed(tmp_path, said):
     source = write_zarr(tmp_path, EPISODES)
     (source / "data/img/1.0.0.0").unlink()
-    refused(source, tmp_path, r"chunk data/img/1\.0\.0\.0 is missing(?!.*fill-missing)")
+    assert_refused(source, tmp_path, r"chunk data/img/1\.0\.0\.0 is missing(?!.*fill-missing)")
     assert np.array_equal(frames_of(source, tmp_path, max_episodes=2), FRAMES[:5])
     (source / "data/img/0.0.0.0").unlink()
     assert EpisodeDataset(fetch(source, tmp_path / "a", column={"frames": "none"}))[11]["step"] == 6
@@ -108,7 +110,7 @@ def test_chunks_that_zarr_skipped_are_refused_with_a_remedy_that_works(settings,
     source = save_zarr(
         tmp_path / "set/b.zarr", FEW | sparse, 3, every=False, reward=settings, level=settings | {"fill_value": 7}
     )
-    refused(source, tmp_path, r"reward/c/. is missing.*--fill-missing data/reward", fill_missing="level")
+    assert_refused(source, tmp_path, r"reward/c/. is missing.*--fill-missing data/reward", fill_missing="level")
     hub.publish("lab/set", source.parent)
     for place in ("lab/set", zipped(shutil.copytree(source, tmp_path / "packed.zarr"))):
         store = fetch(place, tmp_path / "store", fill_missing=["data/reward", "level"], overwrite=True)
@@ -119,9 +121,11 @@ def test_chunks_that_zarr_skipped_are_refused_with_a_remedy_that_works(settings,
 
 
 def test_fill_missing_is_only_for_the_arrays_of_a_buffer(tmp_path):
-    refused(write_zarr(tmp_path / "a", EPISODES), tmp_path, "'rewrd' names no array.*data/reward", fill_missing="rewrd")
+    assert_refused(
+        write_zarr(tmp_path / "a", EPISODES), tmp_path, "'rewrd' names no array.*data/reward", fill_missing="rewrd"
+    )
     source = writers.write_robomimic(tmp_path / "b", EPISODES)
-    refused(source, tmp_path, "is for zarr buffers, but this source is robomimic", fill_missing="rewards")
+    assert_refused(source, tmp_path, "is for zarr buffers, but this source is robomimic", fill_missing="rewards")
 
 
 def test_a_pickle_is_never_loaded(tmp_path, said):
@@ -133,7 +137,7 @@ def test_a_pickle_is_never_loaded(tmp_path, said):
     for name in ("info", "action"):
         edit(source / f"data/{name}/.zarray", dtype="|O", compressor=None, filters=[{"id": "pickle"}])
         (source / f"data/{name}/0").write_bytes(pickle.dumps(Trap()))
-    refused(source, tmp_path, "'action': its codec 'pickle'")
+    assert_refused(source, tmp_path, "'action': its codec 'pickle'")
     assert np.array_equal(frames_of(source, tmp_path, ignore=["action"]), FRAMES)
     assert "Leaving out info: its codec 'pickle'" in said() and not (tmp_path / "sprung").exists()
 
@@ -143,27 +147,27 @@ def test_a_chunk_that_is_cut_or_claims_too_much_is_named(codec, tmp_path):
     source = save_zarr(tmp_path / "b.zarr", FEW, action={"compressors": {"id": codec}})
     sound = (chunk := source / "data/action/0").read_bytes()
     chunk.write_bytes(numcodecs.get_codec({"id": codec}).encode(bytes(100_000)))
-    refused(source, tmp_path, "chunk data/action/0.*(claims|holds) more")
+    assert_refused(source, tmp_path, "chunk data/action/0.*(claims|holds) more")
     chunk.write_bytes(sound[:-9])
-    refused(source, tmp_path, "chunk data/action/0")
+    assert_refused(source, tmp_path, "chunk data/action/0")
 
 
 def test_huge_claims_links_and_lost_metadata_are_refused(tmp_path):
     source = write_zarr(tmp_path / "set", EPISODES)
     sound = (chunk := source / "data/img/1.0.0.0").read_bytes()
     chunk.write_bytes(sound[:4] + struct.pack("<I", 2**31 - 99) + sound[8:])
-    refused(source, tmp_path, r"1\.0\.0\.0.*claims more")
+    assert_refused(source, tmp_path, r"1\.0\.0\.0.*claims more")
     chunk.unlink()
     (tmp_path / "outside").write_bytes(sound)
     chunk.symlink_to(tmp_path / "outside")
-    refused(source, tmp_path, "leads outside")
+    assert_refused(source, tmp_path, "leads outside")
     edit(source / "data/img/.zarray", chunks=[10**9, 16, 32, 3])
-    refused(source, tmp_path, "1 GiB a chunk")
+    assert_refused(source, tmp_path, "1 GiB a chunk")
     (source / "data/img/.zarray").unlink()
-    refused(source, tmp_path, "data/img has no .zarray")
+    assert_refused(source, tmp_path, "data/img has no .zarray")
     for hidden in list(source.rglob(".z*")):
         hidden.unlink()
-    refused(source, tmp_path, "hidden files")
+    assert_refused(source, tmp_path, "hidden files")
 
 
 def test_a_zip_is_not_unpacked_and_a_flipped_byte_in_it_is_named(tmp_path):
@@ -176,7 +180,7 @@ def test_a_zip_is_not_unpacked_and_a_flipped_byte_in_it_is_named(tmp_path):
     data = bytearray(source.read_bytes())
     data[data.index(FRAMES[5:10].tobytes())] ^= 1
     source.write_bytes(data)
-    refused(source, tmp_path, r"chunk plain\.zip/data/img/1\.0\.0\.0: it is truncated or damaged")
+    assert_refused(source, tmp_path, r"chunk plain\.zip/data/img/1\.0\.0\.0: it is truncated or damaged")
 
 
 def test_several_buffers_are_joined_and_the_hub_gives_only_the_needed_chunks(tmp_path, hub):
@@ -190,7 +194,7 @@ def test_several_buffers_are_joined_and_the_hub_gives_only_the_needed_chunks(tmp
     assert np.array_equal(frames_of(first.parent, tmp_path), np.concatenate([FRAMES, FRAMES]))
     assert np.array_equal(frames_of(first.parent, tmp_path, split="test"), FRAMES[::-1])
     save_zarr(tmp_path / "set/c.zarr", ARRAYS)
-    refused(first.parent, tmp_path, "differ in reward, state, terminated. Choose one with --subdir")
+    assert_refused(first.parent, tmp_path, "differ in reward, state, terminated. Choose one with --subdir")
 
 
 def test_a_cache_beside_other_data_is_not_read(tmp_path, said):
@@ -221,4 +225,4 @@ def test_one_long_episode_is_not_held(tmp_path, monkeypatch):
 def test_without_zarr_the_error_says_how_to_install_it(tmp_path, monkeypatch):
     source = write_zarr(tmp_path, EPISODES)
     monkeypatch.setitem(sys.modules, "zarr", None)
-    refused(source, tmp_path, r'pip install "\.\[zarr\]"')
+    assert_refused(source, tmp_path, r'pip install "\.\[zarr\]"')

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import oracle
 import pytest
-from episodes import contents, everything, make_episodes, run
+from episodes import contents, everything, make_episodes, refused, run
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir, snapshot_download
 from writers import gamengen_rows, save_table, write_lerobot, write_npz
 
@@ -235,7 +235,7 @@ def test_a_new_commit_is_noticed(hub, commit, tmp_path):
     fetch("lab/set", tmp_path / "store")
     (tmp_path / "repo" / TRAIN[3]).unlink()
     hub.publish("lab/set", tmp_path / "repo")
-    with pytest.raises(RlPrepError, match="--overwrite"):
+    with refused(RlPrepError, match="--overwrite"):
         fetch("lab/set", tmp_path / "store")
 
 

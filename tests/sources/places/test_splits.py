@@ -76,6 +76,6 @@ def test_datasets_is_not_imported_where_there_is_no_choice(tmp_path):
 
 @pytest.mark.parametrize("source", [np.zeros((3, 2)), ["a.csv"], {"state": np.zeros(3)}, {}, None, b"a.csv"])
 def test_what_is_no_source_is_refused(source, tmp_path):
-    with pytest.raises(RlPrepError, match="must be a.*dicts? of arrays"):
+    with pytest.raises(RlPrepError, match=r"must be a.*dicts? of arrays"):
         fetch(source, tmp_path / "new/store")
     assert not (tmp_path / "new").exists()

@@ -10,7 +10,7 @@ import numpy as np
 from rl_prep.core.arrays import Array
 from rl_prep.core.errors import DataError
 from rl_prep.sources.files.arrays import LazyArray
-from rl_prep.sources.files.declared_text import TEXT
+from rl_prep.sources.files.dtypes import TEXT
 from rl_prep.sources.files.limits import MOST_ROW_BYTES, check_array
 from rl_prep.sources.files.tfds.example import ValueList
 from rl_prep.sources.files.tfds.features import Feature

@@ -4,13 +4,13 @@ Each path is cut into *cells*, such as a folder's number and the words around it
 is an episode's where a table's path has the same values in one of its own. Only without such tables do words decide.
 """
 
-import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import groupby
+from itertools import groupby, takewhile
+from string import digits
 
 from rl_prep.sources.episodes import EPISODE_NUMBER, LENS_NUMBER, without_suffix
 from rl_prep.sources.formats.footage.templates import FIELD, NUMBER, claimed, key_of
@@ -25,7 +25,15 @@ _VIEWS = "left|right|front|back|rear|top|side|center|centre|overhead|head|hand|w
 _LENS = re.compile(rf"(?i)(?<![a-z])(cam|camera|view|{_VIEWS}|observation\.images)s?(?![a-z])|cam(?![a-z])")
 _PICTURES = re.compile(r"(?i)(?<![a-z])(rgb|depth|colou?r|images?|imgs?|frames?)(?![a-z])")
 _STEP_WORD = re.compile(r"(?i)(?<![a-z])(frame|step|t)[-_ ]?$")
+_NAMED_FIELD = re.compile(
+    r"(?i)(?<![a-z])(((frame|step|t)[-_ ]?)?\{step\}|(ep|episode|traj|demo|run|rollout)?[-_ =]?\{episode\})"
+)
 _SAYS_NOTHING = re.compile(r"(?i)videos?|clips|mp4s?|chunk-\d+|\d*|train(ing)?|test|val|valid|validation|eval|data")
+
+
+def _common_start(texts: Iterable[Sequence[str]]) -> int:
+    """How many letters or words they all begin with."""
+    return len(list(takewhile(lambda own: len(set(own)) == 1, zip(*texts, strict=False))))
 
 
 @dataclass(frozen=True)
@@ -60,7 +68,7 @@ def _at_names(known: Collection[str], name: str) -> tuple[str, str, str]:
 def _own_names(tables: Sequence[str]) -> set[str]:
     """The tables' names without the words that all begin or end with, as in `walk_actions` and `run_actions`."""
     words = [re.split(r"([-_. ]+)", without_suffix(name).rpartition("/")[2]) for name in tables]
-    start, end = (len(os.path.commonprefix([own[::way] for own in words])) for way in (1, -1))
+    start, end = (_common_start(own[::way] for own in words) for way in (1, -1))
     return {"".join(own[start : len(own) - end] or own) for own in words}
 
 
@@ -165,10 +173,9 @@ def _tied_to(rows: Sequence[Cells], episodes: list[int]) -> Roles:
 
 
 def _wildcard(values: set[str]) -> str:
-    start, end = (os.path.commonprefix([value[::way] for value in values])[::way] for way in (1, -1))
-    return (
-        f"{start.rstrip('0123456789')}*{end.lstrip('0123456789') if len(start + end) < min(map(len, values)) else ''}"
-    )
+    shortest = min(values, key=len)
+    start, end = (shortest[::way][: _common_start(value[::way] for value in values)][::way] for way in (1, -1))
+    return f"{start.rstrip(digits)}*{end.lstrip(digits) if len(start + end) < len(shortest) else ''}"
 
 
 def _templates(rows: Sequence[Cells], roles: Roles) -> dict[str, Cells]:
@@ -195,11 +202,7 @@ def _words(template: str, below_episode: bool) -> list[str]:
         if not FIELD.search(folder)
         and (at > last or not below_episode or _LENS.search(folder) or _PICTURES.search(folder))
     ]
-    stem = re.sub(
-        r"(?i)(?<![a-z])((frame|step|t)[-_ ]?)?\{step\}|(?<![a-z])(ep|episode|traj|demo|run|rollout)?[-_ =]?\{episode\}",
-        "*",
-        stem,
-    )
+    stem = _NAMED_FIELD.sub("*", stem)
     return [*words, *filter(None, (piece.strip(_SEPARATORS) for piece in FIELD.split(stem)[::2]))]
 
 
@@ -223,7 +226,7 @@ def camera_names(templates: Sequence[str], tables: Sequence[str]) -> dict[str, t
 
 
 def _named(templates: Sequence[str], tables: Sequence[str], frames: Sequence[str]) -> Templates:
-    """Templates that never show the same moment are one camera. A picture or two beside many, as goal_1.png, is none."""
+    """Templates that never show the same moment are one camera. A picture or two, such as goal_1.png, is none."""
     found = claimed([(template, template) for template in templates], frames)
     most = max(map(len, found.values()), default=0)
     sizes = {template: Counter(match.key for match in own) for template, own in found.items() if own}
@@ -264,11 +267,8 @@ def _paired(frames: list[Cells], groups: list[list[Cells]]) -> Iterator[tuple[li
         ours = {tuple(key_of(row[at]) for at in episodes) for row in frames}
         tables = [row for row in tables if tuple(key_of(row[shared[at]]) for at in episodes) in ours]
         theirs = {tuple(key_of(row[shared[at]]) for at in episodes) for row in tables}
-        if (
-            not shared
-            or not tables
-            or (not episodes and _EPISODE in _roles_by_words(frames, True).values() and _varying(frames))
-        ):
+        mixes_episodes = not episodes and _varying(frames) and _EPISODE in _roles_by_words(frames, True).values()
+        if not shared or not tables or mixes_episodes:
             continue
         rows = [row for row in frames if tuple(key_of(row[at]) for at in episodes) in theirs]
         roles = _tied_to(rows, episodes) | dict.fromkeys(episodes, _EPISODE) | ({step: _STEP} if rows[0][step] else {})

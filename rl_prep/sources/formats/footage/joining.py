@@ -12,10 +12,10 @@ from rl_prep.core.arrays import Array
 from rl_prep.core.errors import DataError
 from rl_prep.core.messages import count, listing
 from rl_prep.core.ranges import spans
-from rl_prep.disk.images import BadFrame
 from rl_prep.sources.episodes import TASK, Clip, Part, Reader, Steps
 from rl_prep.sources.files.arrays import LazyArray
-from rl_prep.sources.files.declared_text import TEXT
+from rl_prep.sources.files.dtypes import TEXT
+from rl_prep.sources.files.errors import examined
 from rl_prep.sources.files.frames import first_value, is_path
 from rl_prep.sources.files.tables import Columns, as_arrays
 from rl_prep.sources.files.text_options import TextOptions
@@ -66,17 +66,11 @@ class _Frames:
 
 
 def _video_frames(reader: Reader, name: str) -> _Frames:
-    from rl_prep.disk import video  # av takes a while to import
-
-    try:
-        times = video.examine(reader.root.path(name)).index["pts"]
-    except BadFrame as problem:
-        remedy = "Encode it again as MP4" if isinstance(problem, video.UnreadVideo) else "Get the file again"
-        raise DataError(f"Cannot read {name}: {problem}. {remedy}, or leave it out with --ignore.") from None
+    times = examined(reader.root.path(name), name).index["pts"]
     if not len(times):
         raise DataError(f"{name} has no frames. Get the file again, or leave it out with --ignore.")
-    keys = clocks.beats(times) if clocks.breaks(np.diff(times)).any() else np.arange(len(times))
-    return _Frames(name, "frame", keys, np.zeros(len(times) - 1, bool))
+    gaps = clocks.breaks(np.diff(times))
+    return _Frames(name, "frame", clocks.beats(times) if gaps.any() else np.arange(len(times)), gaps)
 
 
 def _picture_frames(film: Film, folder: str) -> _Frames:
@@ -192,9 +186,8 @@ class Recordings(Reader):
         (name, first), *others = found.items()
         for camera, other in others:
             if len(other.keys) != len(first.keys):
-                problem = (
-                    f"{count(len(first.keys), first.noun)} of the camera {name!r}, but {len(other.keys)} of {camera!r}"
-                )
+                has = count(len(first.keys), first.noun)
+                problem = f"{has} of the camera {name!r}, but {len(other.keys)} of {camera!r}"
             elif first.noun == other.noun == "picture" and not np.array_equal(other.keys, first.keys):
                 problem = f"pictures of {name!r} and of {camera!r} with different numbers"
             else:
@@ -205,12 +198,9 @@ class Recordings(Reader):
     def _row_keys(self, arrays: dict[str, Array], table: Table, frames: _Frames) -> Array | None:
         """The key of each row's frame. None where they simply go in order."""
         name, numbers = ("frame", np.array(table.steps)) if table.steps else self._numbers(arrays, "step")
-        if (
-            numbers is not None
-            and (np.diff(numbers) > 0).all()
-            and (frames.noun == "picture" or len(numbers) != len(frames.keys))
-        ):
-            if _by_number(numbers, frames.keys, "frame" in name.lower()):
+        if numbers is not None and (np.diff(numbers) > 0).all():
+            may_differ = frames.noun == "picture" or len(numbers) != len(frames.keys)
+            if may_differ and _by_number(numbers, frames.keys, "frame" in name.lower()):
                 return numbers
         times = self._numbers(arrays, "time")[1]
         beats = None if times is None or len(times) < 3 else _beats(times, frames.keys)
@@ -230,8 +220,8 @@ class Recordings(Reader):
             if name not in (fitting if keys is None else own) and len(arrays[name]) != total:
                 raise DataError(
                     f"{frames.name} has {count(total, frames.noun)}, but {listing(origins[name].files, 2)} has "
-                    f"{count(len(arrays[name]), 'step')} in {name!r}. Each step needs a {frames.noun}, and there may be "
-                    f"one more for the last state. Repair either, {_REMEDY}."
+                    f"{count(len(arrays[name]), 'step')} in {name!r}. Each step needs a {frames.noun}, and there may "
+                    f"be one more for the last state. Repair either, {_REMEDY}."
                 )
         rows = places = np.arange(count_rows)
         if keys is not None:

@@ -53,7 +53,7 @@ def matches(template: str, files: Iterable[str]) -> Iterator[Match]:
 
 
 def claimed(templates: Iterable[tuple[str, str]], files: Iterable[str]) -> dict[str, list[Match]]:
-    """The matches for each name of some (name, template) pairs. A file goes to the template that spells out the most."""
+    """The matches for each name of some (name, template) pairs. A file goes to the most spelt-out template."""
     templates, free = list(templates), dict.fromkeys(files)
     found: dict[str, list[Match]] = {name: [] for name, _ in templates}
     for name, template in sorted(templates, key=lambda pair: -len(FIELD.sub("", pair[1]))):

@@ -1,4 +1,4 @@
-"""A Parquet file as a stream of batches of bounded size."""
+"""Parquet and Arrow files, as streams of batches of bounded size."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -27,17 +27,10 @@ def _coded_text(metadata: pq.FileMetaData) -> list[str]:
 
 
 def parquet_batches(path: Path, name: str, wanted: Callable[[str], bool], most: int) -> Iterator[pa.RecordBatch]:
-    with pa.OSFile(os.fsencode(path)) as file:  # as bytes, because the name need not be UTF-8
-        yield from _batches(file, name, wanted, most)
-
-
-def _batches(source: pa.NativeFile, name: str, wanted: Callable[[str], bool], most: int) -> Iterator[pa.RecordBatch]:
-    metadata = pq.read_metadata(source)
-    coded = _coded_text(metadata)
-    # Without a buffer size, Arrow reads a row group's whole column at once, which can be gigabytes of frames.
-    with pq.ParquetFile(
-        source, metadata=metadata, read_dictionary=coded, buffer_size=1 << 20, pre_buffer=False
-    ) as file:
+    with pa.OSFile(os.fsencode(path)) as source:  # as bytes, because the name need not be UTF-8
+        coded = _coded_text(metadata := pq.read_metadata(source))
+        # Without a buffer size, Arrow reads a row group's whole column at once, which can be gigabytes of frames.
+        file = pq.ParquetFile(source, metadata=metadata, read_dictionary=coded, buffer_size=1 << 20, pre_buffer=False)
         fields = list(filter(wanted, file.schema_arrow.names)) or file.schema_arrow.names[:1]
         groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
         chunks = [group.column(number) for group in groups for number in range(group.num_columns)]
@@ -48,3 +41,17 @@ def _batches(source: pa.NativeFile, name: str, wanted: Callable[[str], bool], mo
         rows = min(max(BATCH_BYTES * file.metadata.num_rows // max(size, 1), 1), most)
         for number in range(file.num_row_groups):
             yield from file.iter_batches(rows, [number], fields, use_threads=False)
+
+
+def arrow_batches(path: Path, name: str, most: int) -> Iterator[pa.RecordBatch]:
+    with pa.memory_map(os.fsencode(path)) as file:
+        is_file = file.read(6) == b"ARROW1"
+        file.seek(0)
+        reader = pa.ipc.open_file(file) if is_file else pa.ipc.open_stream(file)
+        expanded = 0
+        for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
+            expanded += max(batch.nbytes, 8 * len(batch))
+            check_expansion(name, expanded, file.size())
+            batch.validate(full=True)  # mapped offsets are otherwise believed
+            rows = min(max(BATCH_BYTES * len(batch) // max(batch.nbytes, 1), 1), most)
+            yield from (batch.slice(start, rows) for start in range(0, len(batch), rows))

@@ -1,10 +1,19 @@
-"""Times are read as integers in their file's own unit, which their dtype remembers so that files can be reconciled."""
+"""What a column's dtype remembers of its file.
+
+Declared text stays text even where it looks like numbers. Times are integers in their file's own unit, by which files
+are reconciled.
+"""
 
 import numpy as np
 
 from rl_prep.core.arrays import Array
 
+TEXT = np.dtype(object, metadata={"text": True})
 _TICKS = {"day": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+
+
+def is_declared_text(values: Array) -> bool:
+    return values.dtype.metadata == TEXT.metadata
 
 
 def with_unit(values: Array, unit: str) -> Array:
