@@ -134,6 +134,12 @@ class Samples(ABC):
                 raise OptionError(f"The column {name!r} cannot be kept: the batch already has that key. Leave it out.")
             taken.add(name)
 
+    def check_free(self, keys: Collection[str], flag: str) -> None:
+        """For batch keys that only an option adds. Without the option, a kept column may have such a name."""
+        for name in [*self.keep, *self.keep_with_action, *self.keep_exact]:
+            if name in keys:
+                raise OptionError(f"The column {name!r} cannot be kept: {flag} adds that key. Leave one of them out.")
+
     def __len__(self) -> int:
         return len(self.ranges)
 

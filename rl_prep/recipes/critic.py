@@ -16,8 +16,7 @@ from rl_prep.core.plans import Keys, Plan, around
 from rl_prep.core.ranges import Ranges
 from rl_prep.recipes.base import Recipe, Samples, Split, some_of
 from rl_prep.recipes.cards import Card, Panel, Sample, Table, at_slot, place, signals, slots_card, under
-from rl_prep.recipes.classes import class_counts, classes, evened
-from rl_prep.recipes.labels import Timeline
+from rl_prep.recipes.labels import Timeline, class_counts, classes, evened
 
 _MANY_REPEATS = 20
 _WITHOUT_EVENTS = ("progress", "return")  # kinds of label, which format version 1 lacks

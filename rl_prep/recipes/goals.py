@@ -1,19 +1,27 @@
-"""The options of hindsight goals. `goal_samples` draws them."""
+"""Hindsight goals: a goal for each transition, and whether the step reached it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from rl_prep.core import names
+from rl_prep.core.arrays import Array
 from rl_prep.core.counts import SplitCounts
+from rl_prep.core.draws import Draws
 from rl_prep.core.errors import OptionError
 from rl_prep.core.messages import listing
 from rl_prep.core.options import StrPath, as_path, option
-from rl_prep.recipes.base import Samples, Split
+from rl_prep.core.plans import Finish, Keys, Plan, Read
+from rl_prep.recipes.base import Samples, Split, observation, observations, stream_key
 from rl_prep.recipes.cards import Panel, Sample, Table, under
-from rl_prep.recipes.goal_kinds import KINDS, parse_mix, whole_mix
-from rl_prep.recipes.goal_samples import GoalSamples, RewardFn
-from rl_prep.recipes.goal_source import GoalSampler
-from rl_prep.recipes.transitions import StepRecipe
+from rl_prep.recipes.goal_source import KINDS, Drawn, GoalDraw, GoalSampler, GoalSource, parse_mix, whole_mix
+from rl_prep.recipes.transitions import StepRecipe, StepSamples
+
+RewardFn = Callable[[Any, Any, dict[str, Array]], tuple[Array, Array]]
 
 
 @dataclass(frozen=True)
@@ -114,3 +122,117 @@ class Goals(StepRecipe):
 
 def _in_words(shares: Mapping[str, float]) -> str:
     return listing(f"{kind} {share:g}" for kind, share in shares.items())
+
+
+class GoalSamples(StepSamples):
+    keys = (*StepSamples.keys, "goals", "goal_kind", "goal_episode", "goal_step")
+    draws = True
+
+    def __init__(self, recipe: Goals, split: Split) -> None:
+        find, columns = partial(split.set.find, cameras=True), split.set.columns
+        goal_key = recipe.goal_key or names.match("achieved_goal", columns)
+        self._key = [find(goal_key, "--goal-key")] if goal_key else observations(split.set, recipe.obs)
+        self._shown = list(dict.fromkeys(find(name, "--goal-obs") for name in recipe.goal_obs)) or self._key
+        self._by_distance = recipe.convention == "her" and all(name in columns for name in self._key)
+        judged = self._key if self._by_distance or recipe.reward_fn else []
+        needed = list(dict.fromkeys([*self._shown, *judged]))
+        super().__init__(recipe, split, needs_next=True, also_observed=[*self._shown, *self._key])
+        self._recipe, shares = recipe, recipe.shares(recorded_goal=names.match("desired_goal", columns) is not None)
+        self._counts.goal_kinds, self._counts.mix = KINDS, shares
+        self._counts.goal_key, self._counts.goal_obs = self._key, self._shown
+        self.calls_user = bool(recipe.reward_fn or recipe.goal_sampler)
+        self.plans_ahead = not self.calls_user
+        self._goals = self._source(split, shares, needed, "goal", "--mix")
+        self._actor_goals = None
+        if recipe.actor_shares:
+            self._actor_goals = self._source(split, recipe.actor_shares, self._shown, "actor goal", "--actor-mix")
+            self.check_free(self._goal_keys("actor_goals"), "--actor-mix")
+        if recipe.subgoal_steps:
+            self.check_free([*self._goal_keys("low_goals"), *self._goal_keys("subgoals")], "--subgoal-steps")
+            if not recipe.actor_shares:
+                self.warnings.append("Without --actor-mix, subgoals equal low_goals. Add --actor-mix future=1.")
+
+    def _source(
+        self, split: Split, shares: Mapping[str, float], needed: list[str], purpose: str, flag: str
+    ) -> GoalSource:
+        draw = GoalDraw(self.episodes, shares, self._recipe.gamma, purpose)
+        source = GoalSource(split, draw, needed, self._key, self._recipe.goal_sampler, flag)
+        self.streams += source.pool_streams
+        self.plans_ahead &= not source.uses_pool  # a pool's pictures are resized on the way
+        return source
+
+    def _goal_keys(self, key: str) -> list[str]:
+        return [key, *(stream_key(key, name, self._shown) for name in self._shown)]
+
+    def plan_rows(self, index: Array, episodes: Array, rows: Array, draws: Draws) -> Plan:
+        drawn = self._goals.draw(episodes, rows, draws)
+        goals = _unstacked_reads(drawn)
+        keys = self.transition(episodes, rows, rows + 1, np.full(len(rows), self._recipe.gamma, np.float32))
+        keys |= self._show("goals", drawn, goals)
+        keys["goal_kind"] = drawn.kinds
+        keys["goal_episode"] = np.where(drawn.rows < 0, -1, self.episodes.ids.take(drawn.episodes))
+        keys["goal_step"] = np.where(drawn.rows < 0, -1, drawn.rows - self.episodes.origins.take(drawn.episodes))
+        keys |= self._for_actors(episodes, rows, draws)
+        judged_rows = rows + (self._recipe.convention == "her")
+        achieved = {name: observation(self.set.streams[name], judged_rows) for name in self._key}
+        if self._recipe.reward_fn:
+            judged = [side[name] for side in (achieved, goals) for name in self._key]
+            return Plan(keys, Finish(partial(self._ask_user, self._recipe.reward_fn), judged))
+        if self._by_distance and not self.stacked:  # then the next observation is what was achieved: one read for both
+            keys |= {
+                stream_key("next_observations", name, self.obs): self.scaled(achieved[name])
+                for name in achieved
+                if name in self.obs
+            }
+        success = self._within_tolerance(achieved, goals) if self._by_distance else drawn.rows == judged_rows
+        return Plan(keys | self._outcome(success.astype(np.float32) - 1, success, np.asarray(keys["terminals"])))
+
+    def _show(self, key: str, drawn: Drawn, reads: dict[str, Read]) -> Keys:
+        """`reads` are not stacked. A rollout or pool goal has no earlier rows, so its stack repeats it."""
+        if self.stacked:
+            own = self.stack_rows(drawn.episodes, drawn.rows)
+            places = np.where(drawn.rows[:, None] < 0, drawn.places[:, None], own)
+            reads = {name: observation(drawn.streams[name], places, stacked=True) for name in self._shown}
+        return {stream_key(key, name, self._shown): self.scaled(reads[name]) for name in self._shown}
+
+    def _for_actors(self, episodes: Array, rows: Array, draws: Draws) -> Keys:
+        keys: Keys = {}
+        drawn = self._actor_goals.draw(episodes, rows, draws) if self._actor_goals else None
+        if drawn:
+            keys |= self._show("actor_goals", drawn, _unstacked_reads(drawn))
+        if steps := self._recipe.subgoal_steps:
+            low = np.minimum(rows + min(steps, self.set.rows), self.episodes.stops.take(episodes) - 1)
+            # `low` is in the step's episode, so a goal between the two is a later row of that episode.
+            nearer = np.where((rows < drawn.rows) & (drawn.rows < low), drawn.rows, low) if drawn else low
+            for key, ahead in (("low_goals", low), ("subgoals", nearer)):
+                keys |= self.observe(key, self._shown, self.stack_rows(episodes, ahead), self.stacked)
+        return keys
+
+    def _within_tolerance(self, achieved: dict[str, Read], goals: dict[str, Read]) -> Array:
+        gaps = (
+            np.subtract(read.values, goals[name].values, dtype=np.float32).reshape(len(read.rows), -1)
+            for name, read in achieved.items()
+        )
+        return np.asarray(np.sqrt(sum(np.einsum("ij,ij->i", gap, gap) for gap in gaps)) <= self._recipe.tolerance)
+
+    def _outcome(self, rewards: Array, success: Array, terminals: Array) -> dict[str, Array]:
+        if self._recipe.convention == "ogbench":
+            stops = success
+        elif self._recipe.stop_on_success:
+            stops = success | terminals
+        else:
+            return {"rewards": rewards}
+        return {"rewards": rewards, "discounts": np.float32(self._recipe.gamma) * ~stops}
+
+    def _ask_user(self, reward_fn: RewardFn, batch: dict[str, Array], judged: list[Array]) -> dict[str, Array]:
+        """`judged` has what was achieved in each stream of the goal key, and then the goals."""
+        sides = [dict(zip(self._key, judged[first:], strict=False)) for first in (0, len(self._key))]
+        reached, wanted = (side if len(side) > 1 else side[self._key[0]] for side in sides)
+        result, size = reward_fn(reached, wanted, dict(batch)), len(batch["index"])
+        if not isinstance(result, tuple | list) or [np.shape(part) for part in result] != [(size,), (size,)]:
+            raise OptionError(f"reward_fn must return (rewards, success), two arrays of shape ({size},).")
+        return batch | self._outcome(np.array(result[0], np.float32), np.asarray(result[1], bool), batch["terminals"])
+
+
+def _unstacked_reads(drawn: Drawn) -> dict[str, Read]:
+    return {name: observation(stream, drawn.places) for name, stream in drawn.streams.items()}

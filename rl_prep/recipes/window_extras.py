@@ -9,7 +9,6 @@ from rl_prep.core.arrays import Array
 from rl_prep.core.errors import OptionError
 from rl_prep.core.messages import count
 from rl_prep.core.plans import Keys, Read
-from rl_prep.recipes.added_keys import check_free
 from rl_prep.recipes.base import Samples
 from rl_prep.recipes.cards import Sample, numbers
 
@@ -21,7 +20,7 @@ _BLOCK_ROWS = 1 << 20
 class Extras:
     def __init__(self, samples: Samples, chosen: Sequence[str]) -> None:
         self._samples, self._episodes, self._chosen = samples, samples.episodes, chosen
-        check_free(samples, chosen, "--extra")
+        samples.check_free(chosen, "--extra")
         for name, role in _ROLES_NEEDED.items():
             if name in chosen and role not in samples.set.roles:
                 raise OptionError(

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from writers import write_npz
 
 from rl_prep import EpisodeDataset, Goals, Loader, RlPrepError, build, fetch, render_goal_pool, shard
-from rl_prep.recipes.goal_kinds import KINDS
+from rl_prep.recipes.goal_source import KINDS
 
 
 @pytest.fixture(scope="module")
