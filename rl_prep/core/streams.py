@@ -29,6 +29,14 @@ def addresses_in(array: Array) -> Addresses:
     return Addresses(array.ctypes.data + np.arange(len(array)) * (prod(array.shape[1:]) * array.itemsize), [array])
 
 
+def float32_ruins(values: Array) -> bool:
+    """Whether rounding moves a value by a half or more, or joins neighbours that lie a thousandth apart."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        rounded = values.astype(np.float32)
+        joined = (rounded[1:] == rounded[:-1]) & (np.abs(np.diff(values, axis=0)) >= 1e-3)
+        return bool(joined.any() or (np.abs(rounded - values) >= 0.5).any())
+
+
 class Stream(ABC):
     name: str
     dtype: np.dtype[Any]

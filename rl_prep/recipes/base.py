@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Literal, Self, TypedDict
 
 import msgspec
 import numpy as np
@@ -14,12 +14,13 @@ from rl_prep.core.arrays import Array
 from rl_prep.core.counts import SplitCounts
 from rl_prep.core.draws import Draws, Permutation, key
 from rl_prep.core.episode_set import EpisodeSet, column_chunks
-from rl_prep.core.errors import OptionError
+from rl_prep.core.errors import OptionError, RlPrepError
 from rl_prep.core.messages import listing
 from rl_prep.core.options import SCALE_METHODS, Options, Rule, option, parse_scale
 from rl_prep.core.plans import Aliases, Keys, Plan, Read
+from rl_prep.core.progress import warn
 from rl_prep.core.ranges import Ranges
-from rl_prep.core.streams import PADDING, Stream
+from rl_prep.core.streams import PADDING, Stream, float32_ruins
 from rl_prep.recipes.cards import Card, Sample, Table
 
 _SCALE = Rule(
@@ -29,6 +30,20 @@ _SCALE = Rule(
     metavar="NAME=METHOD",
     since=2,
 )
+
+
+class Decisions(TypedDict, total=False):
+    """What a recipe made of the data, once for all splits. Manifests keep it, so a folder is never judged again.
+
+    A missing entry stands for what folders before format version 3 hold.
+    """
+
+    float64: list[str]  # the kept columns that float32 would ruin
+    rewards: Literal["summed", "left out"]  # in windows; else each slot has one step's
+    relative_to: list[int]  # the state's dimension for each relative one of the action; else the same place
+    periods: list[float]  # a full turn for each relative dimension, and 0 for one that is no angle
+    index: Literal["column", "row"]  # where LeRobot's `index` comes from; else it is the sample's number
+    normalize: str  # the default for pixels
 
 
 @dataclass(frozen=True)
@@ -50,12 +65,54 @@ class Recipe(Options, ABC):
     purpose: ClassVar[str]  # the help of its command
     example: ClassVar[str]  # some flags of that command
     aliases: ClassVar[Aliases] = {}
+    decisions: ClassVar[Decisions] = {}  # each recipe has its own, but they are no option and do not count in ==
 
     obs: Sequence[str] = option((), "A camera or column to observe. Default: every camera, else the main state.")
     keep: Sequence[str] = option((), "A column to carry along, read at the observation's row.")
     keep_with_action: Sequence[str] = option((), "A column to carry along, read wherever the action is.")
-    keep_exact: Sequence[str] = option((), "Like --keep, but floats stay float64, as time stamps need.", since=2)
+    keep_exact: Sequence[str] = option((), "Like --keep, but floats always stay float64.", since=2)
     scale: Mapping[str, str] | Sequence[str] | None = field(default=None, hash=False, metadata={"rule": _SCALE})
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "decisions", {})
+
+    def _with(self, decisions: Decisions) -> Self:
+        decided = copy(self)
+        object.__setattr__(decided, "decisions", decisions)
+        return decided
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        """The opposite of `saved`."""
+        options = {name: value for name, value in values.items() if name != "decisions"}
+        return super().of(options)._with(values.get("decisions", {}))
+
+    def saved(self) -> dict[str, Any]:
+        return super().saved() | ({"decisions": self.decisions} if self.decisions else {})
+
+    @property
+    def format_version(self) -> int:
+        return 3 if self.decisions else super().format_version
+
+    def decided_on(self, episodes: EpisodeSet) -> Self:
+        """This recipe, ready for these episodes or any part of them. Refuses where its batches would be wrong."""
+        try:
+            return self._with(self.decide(episodes))
+        except RlPrepError as error:
+            if "decisions" in vars(self):
+                raise
+            # Only what release 0.2 or an earlier one pickled has none, and a checkpoint that holds it must open.
+            warn(f"This recipe was pickled by an earlier release, and gives what it gave then. {error}")
+            return self._with({})
+
+    def decide(self, episodes: EpisodeSet) -> Decisions:
+        """Look at the data. Whatever a folder that is already built must not be refused for is refused here."""
+        kept = [episodes.find(name, "--keep") for name in self.keep]
+        kept += [episodes.find(name, "--keep-with-action") for name in self.keep_with_action]
+        wide = [name for name in dict.fromkeys(kept) if episodes.columns[name].dtype == np.float64]
+        ruined = [name for name in wide if any(float32_ruins(part) for _, part in column_chunks(episodes, name))]
+        return {"float64": ruined} if ruined else {}
 
     @property
     def scale_methods(self) -> dict[str, str]:
@@ -107,9 +164,12 @@ class Samples(ABC):
     draws = False  # whether a plan depends on its draws
     plans_ahead = True  # whether one plan may serve many batches
 
-    def __init__(self, recipe: Recipe, split: Split, also_observed: Iterable[str] = ()) -> None:
+    def __init__(
+        self, recipe: Recipe, split: Split, also_observed: Iterable[str] = (), usual_obs: Sequence[str] = ()
+    ) -> None:
         self.set, self._scales = split.set, split.scales
-        self.obs = observations(self.set, recipe.obs)
+        self._float64 = [name for name in recipe.decisions.get("float64", ()) if name not in split.scales]
+        self.obs = observations(self.set, recipe.obs or usual_obs)
         self.observed = list(dict.fromkeys([*self.obs, *also_observed]))
         self.streams = [self.set.streams[name] for name in self.observed]  # all that observations are read from
         self.keep = {name: self.set.find(name, "--keep") for name in recipe.keep}
@@ -187,8 +247,9 @@ class Samples(ABC):
         dtype = dtype or {"f": np.float32, "b": np.bool_}.get(kind, np.int64)
         return Read(stream, rows, dtype, fill, scale=self._scales.get(name))
 
-    def _exact(self, name: str, rows: Array) -> Read:
-        return self.column(name, rows, dtype=np.float64 if self.set.columns[name].dtype.kind == "f" else None)
+    def _kept(self, name: str, rows: Array, exact: bool = False) -> Read:
+        is_wide = name in self._float64 or (exact and self.set.columns[name].dtype.kind == "f")
+        return self.column(name, rows, dtype=np.float64 if is_wide else None)
 
     def scaled(self, read: Read) -> Read:
         scale = self._scales.get(read.stream.name)
@@ -218,9 +279,9 @@ class Samples(ABC):
 
     def kept(self, rows: Array, action_rows: Array) -> Keys:
         return {
-            **{key: self.column(name, self._kept_rows(name, rows)) for key, name in self.keep.items()},
-            **{key: self.column(name, action_rows) for key, name in self.keep_with_action.items()},
-            **{key: self._exact(name, self._kept_rows(name, rows)) for key, name in self.keep_exact.items()},
+            **{key: self._kept(name, self._kept_rows(name, rows)) for key, name in self.keep.items()},
+            **{key: self._kept(name, action_rows) for key, name in self.keep_with_action.items()},
+            **{key: self._kept(name, self._kept_rows(name, rows), True) for key, name in self.keep_exact.items()},
         }
 
 

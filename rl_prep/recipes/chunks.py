@@ -117,8 +117,7 @@ class ChunkSamples(Samples):
             )
         state = split.set.state
         states = [state] if state else []
-        observing = replace(recipe, obs=recipe.obs or [*split.set.cameras, *states])
-        super().__init__(observing, split, also_observed=states if recipe.relative else ())
+        super().__init__(recipe, split, states if recipe.relative else (), usual_obs=[*split.set.cameras, *states])
         self.recipe, self.action = recipe, self.set.roles["action"]
         self._relative = self._relative_to(state, split) if recipe.relative else None
         task = columns.get("task_index")

@@ -77,7 +77,7 @@ class Goals(StepRecipe):
             raise OptionError("Geometric goals need a --gamma below 1.")
 
     def __hash__(self) -> int:
-        return hash(repr(self.saved()))
+        return hash(repr(self.changed()))
 
     def shares(self, recorded_goal: bool) -> dict[str, float]:
         """The kinds that are drawn, with shares that add up to 1."""
