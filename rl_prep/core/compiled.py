@@ -4,14 +4,22 @@ Numba takes most of a second to import, so this module is imported where it is f
 """
 
 import mmap
+import sys
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numba
 import numpy as np
+import xxhash
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, sigutils
+from numba.core.caching import FunctionCache
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import CPUDispatcher
 from numba.extending import intrinsic
 
 from rl_prep.core.arrays import Array
@@ -23,12 +31,45 @@ _MOST_ADVISED = 128 << 10  # Linux cuts longer advice to the disk's largest requ
 _madvise = types.ExternalFunction("madvise", types.intc(types.int64, types.int64, types.intc))
 
 
+class _Compiled(CPUDispatcher):  # type: ignore[misc]
+    """A function whose code is cached where that works, under a name of its own for each signature and CPU.
+
+    With `cache=True`, Numba numbers those files in a shared index. Two processes can take the same number, and one
+    then runs the other's code. Numba also fails the call where the cache cannot be read or written.
+    """
+
+    def _cache_for(self, arguments: tuple[Any, ...]) -> Any:
+        function = self.py_func
+        used = {str(getattr(value, "__module__", "")) for value in function.__globals__.values()}
+        sources = [Path(str(sys.modules[name].__file__)) for name in sorted(used) if name.startswith("rl_prep.")]
+        facts = (numba.__version__, self.targetctx.codegen().magic_tuple(), arguments, *map(Path.read_bytes, sources))
+        renamed = FunctionType(function.__code__, function.__globals__)
+        renamed.__qualname__ = f"{function.__name__}-{xxhash.xxh3_64_hexdigest(repr(facts).encode())}"
+        return FunctionCache(renamed)
+
+    def compile(self, signature: Any) -> Any:
+        arguments, cache, found = tuple(sigutils.normalize_signature(signature)[0]), None, None
+        with global_compiler_lock:
+            if arguments in self.overloads:
+                return self.overloads[arguments].entry_point
+            with suppress(Exception):  # a damaged file raises whatever unpickling it does
+                cache = self._cache_for(arguments)
+                found = cache.load_overload(arguments, self.targetctx)
+            if found is not None:
+                self.targetctx.insert_user_function(found.entry_point, found.fndesc, [found.library])
+                self.add_overload(found)
+                return found.entry_point
+            entry_point = super().compile(signature)
+            if cache is not None:
+                with suppress(Exception):
+                    cache.flush()  # replaces a damaged index
+                    cache.save_overload(arguments, self.overloads[arguments])
+            return entry_point
+
+
 def compiled(function: Callable[..., None]) -> Any:
     """Without fastmath, the multiply and the add stay apart, so every machine gives the same bits."""
-    try:
-        return numba.njit(nogil=True, cache=True)(function)
-    except RuntimeError:  # neither the package's folder nor the user's cache can be written
-        return numba.njit(nogil=True)(function)
+    return _Compiled(function, targetoptions={"nopython": True, "nogil": True})
 
 
 @intrinsic
