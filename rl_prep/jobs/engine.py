@@ -49,7 +49,7 @@ class Threads:
         self.workers = workers or cores()
 
     def map(self, work: Sequence[Work[T]], advance: Advance) -> list[T]:
-        stop, turns = threading.Event(), _Turns(self.workers)
+        stop, failed, turns = threading.Event(), threading.Event(), _Turns(self.workers)
 
         def run(call: Callable[[], T], left: int) -> T:
             def hook(amount: int) -> None:
@@ -63,6 +63,9 @@ class Threads:
             try:
                 with running(hook, turns.lent):
                     result = call()
+            except BaseException:
+                failed.set()  # the calls before it go on, since one of them may have the first error
+                raise
             finally:
                 turns.give()
             advance(left)
@@ -74,6 +77,8 @@ class Threads:
         try:
             for call, weight in work:
                 turns.take(wait=True)
+                if failed.is_set():
+                    break
                 while pending and pending[0].done():
                     results.append(pending.popleft().result())
                 pending.append(pool.submit(run, call, weight))

@@ -1,9 +1,9 @@
 import threading
-from functools import partial
+import time
 
 import pytest
 
-from rl_prep.core.tasks import waiting_for_disk
+from rl_prep.core.tasks import tick, waiting_for_disk
 from rl_prep.jobs.engine import Threads
 
 
@@ -28,15 +28,41 @@ def test_a_task_starts_only_when_the_one_before_waits_for_the_disk():
     assert sorted(progress) == [3, 4]
 
 
-def test_an_error_stops_the_tasks_that_follow():
-    started = []
+@pytest.mark.parametrize("first_fails", [False, True])
+def test_an_error_stops_the_tasks_that_follow(first_fails):
+    """The second task fails while the first, which has lent it its turn, is still under way."""
+    second_failed, third_started = threading.Event(), threading.Event()
 
-    def task(number):
-        started.append(number)
+    def first():
         with waiting_for_disk():
-            if number == 2:
-                raise OSError("task 2")
+            assert second_failed.wait(60)
+            third_started.wait(0.1)  # it only gives a faulty engine the time to go on
+        if first_fails:
+            raise OSError("first")
 
-    with pytest.raises(OSError, match="task 2"):
-        Threads(1).map([(partial(task, number), 1) for number in range(100_000)], lambda amount: None)
-    assert len(started) < 100_000
+    def second():
+        second_failed.set()
+        raise OSError("second")
+
+    with pytest.raises(OSError, match="first" if first_fails else "second"):
+        Threads(1).map([(first, 1), (second, 1), (third_started.set, 1)], lambda amount: None)
+    assert not third_started.is_set()
+
+
+def test_an_error_stops_a_task_that_is_under_way():
+    second_started, outcome = threading.Event(), []
+
+    def first():
+        assert second_started.wait(60)
+        raise OSError("first")
+
+    def second():
+        second_started.set()
+        for _ in range(60_000):
+            tick()
+            time.sleep(0.001)
+        outcome.append("finished")
+
+    with pytest.raises(OSError, match="first"):
+        Threads(2).map([(first, 1), (second, 1)], lambda amount: None)
+    assert not outcome
