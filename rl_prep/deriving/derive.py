@@ -49,7 +49,7 @@ def derive(store: StrPath, out: StrPath, **options: Any) -> Path:
             raise OptionError(f"A reward is one number a row, but these values are {values.description}.")
         pointer = parent.pointer(out)
         key = digest(["derive", pointer, chosen.changed(), values.identity])
-        with open_engine(chosen) as engine, start_job(out, key, chosen.overwrite) as job:
+        with open_engine(chosen) as engine, start_job(out, key, chosen.overwrite, "derive") as job:
             if job:
                 # On this machine, tasks take turns, so that the function sees the rows in order.
                 spec = _write(

@@ -1,7 +1,13 @@
 """A finished folder, opened for reading."""
 
+import hashlib
 import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+import xxhash
 
 from rl_prep.core.arrays import Array
 from rl_prep.core.errors import FolderError
@@ -15,6 +21,24 @@ REPAIR = "Restore it from a copy, or run the command that made the folder again 
 
 # Linux allows a process 65,530 maps.
 MOST_MAPS = 8192
+
+# What opening a folder may spend on hashing. Opening a file costs about as much as hashing `_OPEN_BYTES` does.
+_HASHED_BYTES, _OPEN_BYTES = 64 << 20, 128 << 10
+
+_checkers: list[None] = []  # an entry for each `checked_reading` that is under way, on any thread
+
+
+@contextmanager
+def checked_reading() -> Iterator[None]:
+    """Meanwhile, each file of a `Folder` is hashed before it is first read.
+
+    It is for commands that write. They would give damaged values a fresh hash, which no `verify` could see through.
+    """
+    _checkers.append(None)
+    try:
+        yield
+    finally:
+        _checkers.pop()
 
 
 class ListedFiles:
@@ -58,11 +82,42 @@ class ListedFiles:
         return array.reshape(header.shape)
 
 
+def _small_files(files: Listing) -> Iterable[str]:
+    """The arrays and the scaling, as far as is cheap: first those of the steps, and the smallest first."""
+    arrays, spent = [name for name in files if name.endswith((".npy", ".json"))], 0
+    for name in sorted(arrays, key=lambda name: (name.startswith("frames/"), files[name].size)):
+        if spent + (cost := files[name].size + _OPEN_BYTES) <= _HASHED_BYTES:
+            spent += cost
+            yield name
+
+
 class Folder(ListedFiles):
+    """Opening also checks the hashes of the small files."""
+
     def __init__(self, path: StrPath) -> None:
         path = as_path("path", path)
         self.manifest = read_manifest(path)
         super().__init__(path, self.manifest.files)
+        self._sound: set[str] = set()
+        for name in _small_files(self.manifest.files):
+            self._check(name)
+
+    def _check(self, name: str) -> None:
+        state: Any = xxhash.xxh3_128()
+        with open(super().file(name), "rb", buffering=0) as file:
+            if hashlib.file_digest(file, lambda: state).hexdigest() != self.manifest.files[name].hash:
+                raise FolderError(f"{self.path} is damaged: {name} has changed (its hash differs). {REPAIR}")
+        self._sound.add(name)
+
+    def file(self, name: str) -> Path:
+        if _checkers and name not in self._sound:
+            self._check(name)
+        return super().file(name)
+
+    def map(self, name: str) -> Array:
+        if _checkers and name not in self._sound:  # it may have been mapped before
+            self._check(name)
+        return super().map(name)
 
     @property
     def size(self) -> tuple[int, int]:

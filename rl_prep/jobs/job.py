@@ -3,6 +3,7 @@
     OUT/.rl-prep-unfinished/
         lock           held while a writer lives
         job            the hash of the input and options that the files below belong to
+        command        the name of the command that is writing
         files/         finished files, under their final names
         receipts/      one for each finished task
         old.json       the files of the output that is being replaced
@@ -28,10 +29,11 @@ import msgspec
 from rl_prep.core.errors import DataError, FolderError, NoRoom, OptionError, Unanswered
 from rl_prep.core.messages import count, size_text
 from rl_prep.core.progress import note, track, warn
-from rl_prep.disk.folder import size_faults
+from rl_prep.disk.folder import checked_reading, size_faults
 from rl_prep.disk.manifest import MANIFEST, WORK, Listing, Manifest, is_output, read_manifest, seal
 from rl_prep.disk.workspace import SCRATCH, Workspace, replacing
 from rl_prep.jobs.engine import Engine
+from rl_prep.jobs.output import check_command, command_of, replace_files, sync_folders
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _ANY_JOB = "unanswered"  # an answer changes the options, so then only each task's own `inputs` say what is kept
@@ -66,15 +68,16 @@ def _perform(work: Path, task: Task) -> _Receipt:
         raise FolderError(f"A worker cannot see {work.parent}. Put the output on a file system that all nodes share.")
     space = Workspace(work / "files")
     (work / "receipts" / task.name).unlink(missing_ok=True)
-    receipt = json.dumps(msgspec.to_builtins(_Receipt(task.call(space), space.written, task.inputs))).encode()
+    with checked_reading():
+        receipt = json.dumps(msgspec.to_builtins(_Receipt(task.call(space), space.written, task.inputs))).encode()
     with replacing(work / "receipts" / task.name, sync=False) as file:
         file.write(receipt)
     return _parsed(receipt)
 
 
 class Job:
-    def __init__(self, out: Path, key: str) -> None:
-        self.out, self.key = out, key
+    def __init__(self, out: Path, key: str, command: str | None) -> None:
+        self.out, self.key, self._command = out, key, command
         self.work = out.absolute() / WORK
         self.space = Workspace(self.work / "files")
         self._seen: set[str] = set()  # the tasks that this run has come to before
@@ -85,6 +88,9 @@ class Job:
         except (FileNotFoundError, ValueError, msgspec.ValidationError):
             return None
         return None if receipt.inputs != task.inputs or size_faults(self.space.root, receipt.files) else receipt
+
+    def is_kept(self, task: Task) -> bool:
+        return self._receipt(task) is not None
 
     def run(self, engine: Engine, label: str, unit: str, tasks: Sequence[Task]) -> list[Any]:
         """The results of the tasks, of which only those without a receipt are run."""
@@ -128,21 +134,10 @@ class Job:
 
     def move_into_place(self) -> None:
         """Every step here can be repeated after a kill."""
-        files = read_manifest(self.work).files
-        (self.out / MANIFEST).unlink(missing_ok=True)
-        for name in json.loads((self.work / "old.json").read_bytes()):
-            if name not in files:
-                (self.out / name).unlink(missing_ok=True)
-                for parent in Path(name).parents[:-1]:
-                    with suppress(OSError):
-                        (self.out / parent).rmdir()
-        for name in files:
-            if (self.space.root / name).exists():
-                (self.out / name).parent.mkdir(parents=True, exist_ok=True)
-                os.replace(self.space.root / name, self.out / name)
-        _sync_folders({(self.out / name).parent for name in files})
+        old = json.loads((self.work / "old.json").read_bytes())
+        replace_files(self.space.root, self.out, read_manifest(self.work).files, old)
         os.replace(self.work / MANIFEST, self.out / MANIFEST)
-        _sync_folders([self.out])
+        sync_folders([self.out])
         self.clear()
 
     def clear(self) -> None:
@@ -153,6 +148,12 @@ class Job:
     @property
     def has_work(self) -> bool:
         return (self.work / MANIFEST).exists() or any((self.work / "receipts").glob("[!.]*"))
+
+    def check_command(self) -> None:
+        if self._command and (self.out / MANIFEST).exists():
+            check_command(self.out, command_of(read_manifest(self.out)), self._command)
+        elif self._command and self.has_work and (self.work / "command").exists():
+            check_command(self.out, (self.work / "command").read_text(), self._command)
 
     def is_finished(self, overwrite: bool) -> bool:
         if overwrite or not (self.out / MANIFEST).exists():
@@ -170,8 +171,7 @@ class Job:
             file.write(key.encode())
 
     def begin(self, overwrite: bool) -> None:
-        marker = self.work / "job"
-        owner = marker.read_text() if marker.exists() else None
+        owner = unfinished_key(self.out)
         if owner not in (self.key, _ANY_JOB):
             if self.has_work and not overwrite:
                 raise FolderError(
@@ -180,17 +180,17 @@ class Job:
                 )
             self.clear()
         if owner != self.key:
+            with replacing(self.work / "command") as file:
+                file.write((self._command or "").encode())
             self.mark(self.key)
         for leftover in self.work.rglob(".*.tmp"):
             leftover.unlink(missing_ok=True)
 
 
-def _sync_folders(folders: Iterable[Path]) -> None:
-    for folder in folders:
-        descriptor = os.open(folder, os.O_RDONLY)
-        with suppress(OSError):  # some network file systems cannot sync a folder
-            os.fsync(descriptor)
-        os.close(descriptor)
+def unfinished_key(out: Path) -> str | None:
+    """That of the job whose work waits in `out`."""
+    marker = out / WORK / "job"
+    return marker.read_text() if marker.exists() else None
 
 
 def check_output(out: Path, inputs: Iterable[Path]) -> None:
@@ -240,24 +240,54 @@ def _locked(job: Job) -> Iterator[None]:
 
 
 @contextmanager
-def start_job(out: Path, key: str, overwrite: bool) -> Iterator[Job | None]:
-    """Give the job to carry out, or None where `out` already holds its result. Call `check_output` first."""
-    job = Job(out, key)
-    done = f"{out} is already finished, with this input and these options. Nothing to do."
+def _explaining(out: Path) -> Iterator[None]:
     try:
+        yield
+    except OSError as error:
+        remedy = "Make room, then run" if error.errno in _FULL else "Put that right, then run"
+        cause = "The disk is full" if error.errno in _FULL else f"{error.strerror or error} ({error.filename or out})"
+        raise FolderError(
+            f"{cause}: cannot finish {out}. {remedy} the same command; it keeps the finished files."
+        ) from error
+
+
+def settle(out: Path) -> None:
+    """If a job was stopped while it moved its files into place, finish that, so that `out` can be read."""
+    job = Job(out, "", None)
+    if (job.work / MANIFEST).exists():
+        with _explaining(out), _locked(job):
+            if (job.work / MANIFEST).exists():
+                job.move_into_place()
+
+
+@contextmanager
+def start_job(
+    out: Path, key: str, overwrite: bool, command: str | None = None, afresh: bool = False
+) -> Iterator[Job | None]:
+    """Give the job to carry out, or None where `out` already holds its result. Call `check_output` first.
+
+    `afresh` goes with `overwrite`, and also discards the work of an earlier run with the same key.
+    """
+    job = Job(out, key, command)
+    done = f"{out} is already finished, with this input and these options. Nothing to do."
+    with _explaining(out):
+        job.check_command()
         if not job.work.exists() and job.is_finished(overwrite):
             note(done)
             yield None
             return
-        with _locked(job):
+        with _locked(job), checked_reading():
             if (job.work / MANIFEST).exists():
                 job.move_into_place()
-                overwrite = overwrite and read_manifest(out).job != key
+                overwrite = overwrite and (afresh or read_manifest(out).job != key)
+            job.check_command()  # another writer may have finished meanwhile
             if job.is_finished(overwrite):
                 job.clear()
                 note(done)
                 yield None
                 return
+            if afresh:
+                job.clear()
             job.begin(overwrite)
             resumed = job.has_work
             try:
@@ -270,9 +300,3 @@ def start_job(out: Path, key: str, overwrite: bool) -> Iterator[Job | None]:
                 if isinstance(error, DataError) or not resumed:
                     job.clear()
                 raise
-    except OSError as error:
-        remedy = "Make room, then run" if error.errno in _FULL else "Put that right, then run"
-        cause = "The disk is full" if error.errno in _FULL else f"{error.strerror or error} ({error.filename or out})"
-        raise FolderError(
-            f"{cause}: cannot finish {out}. {remedy} the same command; it keeps the finished files."
-        ) from error

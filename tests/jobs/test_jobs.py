@@ -139,7 +139,7 @@ def test_a_finished_job_does_nothing(command, tmp_path):
 def test_a_changed_source_or_option_is_never_mixed_with_old_files(source, tmp_path):
     out = tmp_path / "out"
     assert in_child(limit_files(20_000), "fetch", source, "-o", out, "--workers", 1, code=1) == 0
-    with pytest.raises(RlPrepError, match=r"unfinished work.*--overwrite"):
+    with pytest.raises(RlPrepError, match=r"unfinished work.*overwrite=True"):
         fetch(source, out, trim_end=1)
     file = source / "episode_0.npz"
     times, other = file.stat(), make_episodes((3,))
@@ -149,7 +149,7 @@ def test_a_changed_source_or_option_is_never_mixed_with_old_files(source, tmp_pa
     with pytest.raises(RlPrepError, match="unfinished work"):
         fetch(source, out)
     assert contents(fetch(source, out, overwrite=True)) == contents(fetch(source, tmp_path / "clean"))
-    with pytest.raises(RlPrepError, match=r"other options.*--overwrite"):
+    with pytest.raises(RlPrepError, match=r"other options.*overwrite=True"):
         fetch(source, out, max_episodes=1)
 
 
@@ -229,6 +229,6 @@ def test_a_changed_or_missing_store_is_reported(source, tmp_path):
 
 def test_fetch_refuses_what_would_not_fit(source, tmp_path, monkeypatch):
     monkeypatch.setattr(job.shutil, "disk_usage", lambda path, real=shutil.disk_usage: real(path)._replace(free=25_000))
-    with pytest.raises(RlPrepError, match=r"would not fit.*--max-episodes"):
+    with pytest.raises(RlPrepError, match=r"would not fit.*max_episodes"):
         fetch(source, tmp_path / "out")
     assert len(EpisodeDataset(fetch(source, tmp_path / "out", max_episodes=1))) == 4
