@@ -125,7 +125,7 @@ def test_fill_missing_is_only_for_the_arrays_of_a_buffer(tmp_path):
         write_zarr(tmp_path / "a", EPISODES), tmp_path, "'rewrd' names no array.*data/reward", fill_missing="rewrd"
     )
     source = writers.write_robomimic(tmp_path / "b", EPISODES)
-    assert_refused(source, tmp_path, "is for zarr buffers, but this source is robomimic", fill_missing="rewards")
+    assert_refused(source, tmp_path, "is for zarr buffers, but this is robomimic", fill_missing="rewards")
 
 
 def test_a_pickle_is_never_loaded(tmp_path, said):
