@@ -25,7 +25,7 @@ def breaks(intervals: Array) -> Array:
     beats = intervals / usual
     is_exact = (np.abs(beats - np.rint(beats)) < 0.1).mean() >= 0.95
     longest = np.inf if not is_regular(intervals) else 1.5 if is_exact else _PAUSE
-    return (beats < -0.5) | (beats > longest)
+    return ((beats < -0.5) | (beats > longest)) & np.isfinite(beats)
 
 
 def beats(times: Array) -> Array:

@@ -10,7 +10,7 @@ from rl_prep.core.progress import warn
 from rl_prep.disk.images import SUFFIXES
 from rl_prep.ingest.reading import Reading
 from rl_prep.sources.account import NO_DATA, VIDEO_SUFFIXES, is_settled, leave_out
-from rl_prep.sources.files.kinds import is_metadata
+from rl_prep.sources.files.kinds import is_metadata, kind_of_name
 from rl_prep.sources.formats.zarr_listing import may_match_in_zip
 from rl_prep.sources.places.base import Files, matching
 from rl_prep.sources.questions import OWN_EPISODES, Answer, Question
@@ -143,4 +143,5 @@ def account_for_files(reading: Reading, used: Collection[str]) -> list[Question]
         for name in unused
         if not (is_settled("file", name) or is_extra(name) or is_metadata(name) or _NO_STEPS.search(name))
     ]
-    return [*_lost_arrays(reading), *_lost_files(reading, [name for name in unread if source.files.sizes[name]])]
+    unread = [name for name in unread if source.files.sizes[name] or kind_of_name(name)]  # not marks such as _SUCCESS
+    return [*_lost_arrays(reading), *_lost_files(reading, unread)]

@@ -151,3 +151,13 @@ def test_a_store_without_an_orientation_keeps_its_frames_as_stored(tmp_path, mon
 def test_a_slanted_video_is_refused(tmp_path):
     with pytest.raises(RlPrepError, match="no multiple of 90 degrees"):
         fetch(turned_source(tmp_path / "source", (30,)), tmp_path / "store")
+
+
+@pytest.mark.parametrize("content", ["", "action,reward\n"])
+def test_a_failed_export_beside_a_video_gives_no_store_without_actions(tmp_path, content):
+    (source := tmp_path / "source").mkdir()
+    record(source / "run.mp4", numbered(0))
+    (source / "run.csv").write_text(content)
+    with pytest.raises(RlPrepError, match=r"run\.csv (has no rows|could be the actions)"):
+        fetch(source, tmp_path / "store")
+    assert len(shown(fetch(source, tmp_path / "store", ignore="run.csv"))) == 12

@@ -142,6 +142,8 @@ class Recordings(Reader):
         arrays, values, unread, origins = dict[str, Array](), dict[str, Array](), dict[str, str](), dict[str, Table]()
         for table in part.place.tables:
             sheet = self.sheet(table, held)
+            if not (sheet.lists or sheet.values or sheet.task or sheet.unread or table.is_document):
+                raise DataError(f"{table.files[0]} has no rows. Export it again, or leave it out with --ignore.")
             own = {name: self._as_array(name, entries) for name, entries in sheet.lists.items()}
             steps = self._numbers(own, "step")[1]
             if not table.is_document and steps is not None and len(np.unique(steps)) == len(steps):
