@@ -28,6 +28,7 @@ start = time.perf_counter()
 exec(sys.argv[4])
 print(json.dumps(time.perf_counter() - start))
 """
+FETCH_ALIGNED = "fetch(path, out, alignment='from')"  # for tables whose data cannot show it
 
 
 def measure(work, path, code, setup=""):
@@ -121,7 +122,7 @@ def rlds(work):
     print("\n| Cameras | MB of RLDS | MB/s, RLDS | MB/s, Parquet | Ratio |\n|--:|--:|--:|--:|--:|")
     for cameras in (1, 3):
         paths = write_both(work / "sources", episodes, cameras)
-        rounds = [[measure(work, path, "fetch(path, out)", warm)[0] for path in paths] for _ in range(REPEATS)]
+        rounds = [[measure(work, path, FETCH_ALIGNED, warm)[0] for path in paths] for _ in range(REPEATS)]
         megabytes = [size(path) / 1e6 for path in paths]
         records, table = np.divide(megabytes, np.median(rounds, axis=0))
         print(
@@ -173,10 +174,10 @@ def tables(work):
     warm = "import pyarrow.csv, pyarrow.parquet, pyarrow.compute, pandas"
     jobs = {
         "pyarrow.csv.read_csv, 100,000 rows": ("steps.csv", "pyarrow.csv.read_csv(path)"),
-        "fetch of that CSV": ("steps.csv", "fetch(path, out)"),
-        "fetch of the same table as Parquet": ("steps.parquet", "fetch(path, out)"),
+        "fetch of that CSV": ("steps.csv", FETCH_ALIGNED),
+        "fetch of the same table as Parquet": ("steps.parquet", FETCH_ALIGNED),
         "fetch of 5,000 tiny .npz files": ("npz", "fetch(path, out)"),
-        "fetch of 5,000 tiny CSV files": ("csv", "fetch(path, out)"),
+        "fetch of 5,000 tiny CSV files": ("csv", FETCH_ALIGNED),
         "fetch of 20,000 episodes, one in each row": ("rows.parquet", "fetch(path, out)"),
     }
     rounds = [[measure(work, work / path, code, warm)[0] for path, code in jobs.values()] for _ in range(REPEATS)]

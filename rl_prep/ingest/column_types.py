@@ -75,11 +75,3 @@ def were_integers(scratch: ScratchTable, action: str, parts: Sequence[int]) -> b
         values.ndim == 1 and ((values == np.rint(values)) & (values >= 0) & (values < 2**15)).all()
         for values in _pieces(scratch, [action], parts)
     )
-
-
-def float32_ruins(values: Array) -> bool:
-    """Whether rounding moves a value by a half or more, or joins neighbours that lie a thousandth apart."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        rounded = values.astype(np.float32)
-        joined = (rounded[1:] == rounded[:-1]) & (np.abs(np.diff(values, axis=0)) >= 1e-3)
-        return bool(joined.any() or (np.abs(rounded - values) >= 0.5).any())

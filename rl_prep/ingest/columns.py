@@ -16,7 +16,7 @@ from rl_prep.disk.manifest import digest
 from rl_prep.disk.specs import ColumnFile, ColumnSpec
 from rl_prep.disk.workspace import Workspace
 from rl_prep.ingest.blocks import ENDED
-from rl_prep.ingest.column_types import INT64_MAX, NoType, column_type, float32_ruins, were_integers
+from rl_prep.ingest.column_types import INT64_MAX, NoType, column_type, were_integers
 from rl_prep.ingest.reading import Reading
 from rl_prep.ingest.rows import StoreRows
 from rl_prep.ingest.scratch import ScratchTable
@@ -33,7 +33,6 @@ class _Written(msgspec.Struct):
     files: list[ColumnFile]
     not_finite: int | None = None  # the first row with a NaN or an infinity
     highest: int = 0  # of a column of integers
-    needs_64_bits: bool = False  # of a column of floats
 
 
 class _ColumnWriter:
@@ -124,8 +123,6 @@ class _ColumnWriter:
                         written.highest = max(written.highest, int(values.max(initial=0)))
                     elif written.not_finite is None and not (finite := np.isfinite(values)).all():
                         written.not_finite = first + int(finite.reshape(len(values), -1).all(1).argmin())
-                    if dtype == np.float64 and not written.needs_64_bits:
-                        written.needs_64_bits = float32_ruins(values)
                     writer.write(values)
                     tick(len(values))
             written.files.append(ColumnFile(file=file, count=stop - start))
@@ -139,16 +136,6 @@ def _report_not_finite(name: str, place: str, is_reward: bool) -> None:
             f"The reward {problem}. Repair it, leave that episode out with --episodes, or say --column reward=none."
         )
     warn(f"{problem}, and is kept so. `rl-prep inspect` counts such values.")
-
-
-def _report_range(name: str, written: _Written) -> None:
-    if written.highest > INT64_MAX:
-        warn(f"{name!r} has integers from 2^63 on. The store keeps them, but they do not fit the int64 of a batch.")
-    if written.needs_64_bits:
-        warn(
-            f"{name!r} has values that float32 would change or make equal. The store keeps their 64 bits, and a "
-            "recipe's --keep-exact brings them into the batch."
-        )
 
 
 def _report_lacking_flags(scratch: ScratchTable) -> None:
@@ -181,7 +168,8 @@ def write_columns(
         spec.files = written.files
         if spec.name == layout.action and np.dtype(spec.dtype).kind != "f":
             num_actions = written.highest + 1
-        _report_range(spec.name, written)
+        if written.highest > INT64_MAX:
+            warn(f"{spec.name!r} has integers from 2^63 on. The store keeps them, but they do not fit a batch's int64.")
         if written.not_finite is not None:
             _report_not_finite(spec.name, rows.episodes.place(written.not_finite), spec.name == layout.role("reward"))
     return specs, num_actions

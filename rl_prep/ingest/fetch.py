@@ -107,7 +107,7 @@ def _fetch(files: Files, options: FetchOptions, out: Path, engine: Engine) -> No
         if questions and not (out / MANIFEST).exists():  # before the source is hashed, which can take long
             raise Asked(*questions)
         fingerprint = files.fingerprint(inputs, engine)
-        with start_job(out, _job_key(out, fingerprint, reading), options.overwrite) as job:
+        with start_job(out, _job_key(out, fingerprint, reading), options.overwrite, "fetch") as job:
             if job and questions:
                 raise Asked(*questions)
             if job:
@@ -136,7 +136,7 @@ def _plan(files: Files, options: FetchOptions, call: Call) -> str:
         questions = [*reading.draft.questions, *account_for_files(reading, reading.inputs)]
         if not reading.draft.questions and reading.source.lengths is None:
             try:
-                with quiet(), start_job(Path(folder) / "store", "plan", overwrite=False) as job:
+                with quiet(), start_job(Path(folder) / "store", "plan", False, "fetch") as job:
                     assert job
                     write_store(job, Threads(options.workers), reading, "")
             except Asked as asked:

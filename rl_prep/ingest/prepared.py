@@ -8,6 +8,7 @@ from rl_prep.disk.manifest import MANIFEST, Manifest, is_output, parents_of, rea
 from rl_prep.disk.workspace import Workspace
 from rl_prep.jobs.engine import Threads
 from rl_prep.jobs.job import Task, start_job
+from rl_prep.jobs.output import command_of
 from rl_prep.sources.places.base import Files
 
 
@@ -26,7 +27,7 @@ def download(files: Files, manifest: Manifest, out: Path, overwrite: bool) -> No
             f"{files.label} is {manifest.title} that only points to {parents[0].path}. Download the two together, with "
             "`hf download --repo-type dataset`."
         )
-    with start_job(out, manifest.job, overwrite) as job:
+    with start_job(out, manifest.job, overwrite, command_of(manifest)) as job:
         if job:
             files.get(manifest.files)
             job.need_room(sum(entry.size for entry in manifest.files.values()), "Choose another disk.")

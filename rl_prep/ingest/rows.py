@@ -135,6 +135,8 @@ def _are_last_states(cut: Cut, scratch: ScratchTable, layout: Layout) -> Array:
 
 def _terminals(ends: Array, steps: Array, layout: Layout) -> Array:
     """From the marks of each episode's last step."""
+    if not layout.tells_ends:
+        return np.full(len(ends), layout.mapping.done == "terminal")
     if not layout.lone_flag:
         has_own = layout.role("terminal") or layout.role("discount")
         return ends & TERMINAL > 0 if has_own else ends & (DONE | TRUNCATED) == DONE

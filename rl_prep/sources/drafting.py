@@ -246,13 +246,12 @@ class _Drafter:
         goes_on = survey.is_file and {"episode", "step"} <= set(marks)
         self.mapping.offer({"bounds": "continued" if goes_on else "marked"}, "name")
 
-    def choose_done(self, flag: str | None) -> None:
-        if not flag:
-            if self.mapping.done and self.mapping.basis["done"] == "you":
-                self.warnings.append(
-                    "--done has no effect: it is for a source with one end flag, and this one has none or tells the "
-                    "ends apart."
-                )
+    def choose_done(self, layout: Layout) -> None:
+        if not (flag := layout.lone_flag):
+            if self.mapping.basis.get("done") == "you":
+                if not layout.tells_ends:
+                    return
+                self.warnings.append("--done has no effect, since this source says how each episode ends.")
             self.mapping.done = None
             self.mapping.basis.pop("done", None)
             return
@@ -331,7 +330,7 @@ def draft(source: Source, survey: Survey, options: FetchOptions, shown: Mapping)
         channels=drafter.channels(),
     )
     layout = with_joined_state(layout)
-    drafter.choose_done(layout.lone_flag)
+    drafter.choose_done(layout)
     if not cameras and not layout.shapes.keys() - {name for role in KEYS for name in layout.roles.get(role, ())}:
         raise DataError(
             f"Found no frames or observations among: {listing(survey.rows, 30)}. Name the frames with --column "

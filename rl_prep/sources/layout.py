@@ -64,6 +64,10 @@ class Layout:
         return self.twins if self.mapping.alignment == "from" and all(name in self.twins for name in observed) else {}
 
     @property
+    def tells_ends(self) -> bool:
+        return bool(self.flags or self.role("discount"))
+
+    @property
     def lone_flag(self) -> str | None:
         """The only end flag, unless that marks time-outs alone."""
         is_lone = len(self.flags) == 1 and not self.role("discount") and not self.role("truncated")

@@ -130,7 +130,8 @@ class FetchOptions(RunOptions):
     )
     done: str | None = option(
         None,
-        "What a lone end flag means. Default: a time-out on the longest episodes, if three are equally long.",
+        "What a lone end flag means, or every end where there is none. Default: a flag is a time-out on the longest "
+        "episodes, if three are equally long.",
         choices=("terminal", "truncated", "by-length"),
     )
     colors: str | None = option(None, "The order of the frames' channels.", choices=("rgb", "bgr"), since=3)

@@ -85,11 +85,9 @@ def test_times_get_the_finest_unit_of_any_file(fetched):
     assert fetched(*tables)[1]["time"].tolist() == [10**6, 2 * 10**6, 1, 2]
 
 
-def test_floats_that_float32_would_ruin_bring_a_warning(fetched, said):
+def test_floats_that_float32_would_ruin_keep_their_64_bits(fetched):
     times = [1.7e9, 1.7e9 + 0.033]
-    assert fetched(STEPS | {"time": times, "speed": [0.1, 0.1 + 1e-12]})[1]["time"].tolist() == times
-    text = said()
-    assert "'time' has values that float32" in text and "'speed' has" not in text
+    assert fetched(STEPS | {"time": times})[1]["time"].tolist() == times
 
 
 def test_long_text_on_many_rows_is_read_as_codes(fetched, tmp_path):

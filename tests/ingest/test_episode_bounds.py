@@ -247,3 +247,9 @@ def test_python_is_given_the_call_for_each_answer(get, tmp_path):
     assert "rl-prep fetch" not in str(asked.value)
     store = eval(str(asked.value).splitlines()[-1], {"rl_prep": rl_prep})
     assert triples(store) == [(0.5, 2, 1.5), (1.5, 3, 2.5)]
+
+
+def test_done_says_how_episodes_end_where_there_is_no_flag(get):
+    rows = {"episode": [0, 0, 1, 1, 1], "obs": [0.5, 1.5, 2.5, 3.5, 4.5], "action": [1, 2, 3, 4, 5]}
+    assert ends(get(rows, alignment="from")) == [(2, False), (3, False)]
+    assert ends(get(rows, alignment="from", done="terminal")) == [(2, True), (3, True)]
