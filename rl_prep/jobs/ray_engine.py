@@ -2,9 +2,10 @@
 
 import logging
 import os
+import pickle
 import site
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,8 +18,11 @@ from rl_prep.core.tasks import T, Work, cores
 _RETRIES = 3
 
 
-def _call(call: Callable[[], T]) -> T:
-    return call()
+def _call(pickled: bytes, home: str | None) -> Any:
+    """Unpickling may already load a model, so a private instance's worker first gets the user's home folder back."""
+    if home:
+        os.environ["HOME"] = home
+    return pickle.loads(pickled)()
 
 
 @contextmanager
@@ -80,8 +84,10 @@ class Ray:
         self._address, self._workers = address, workers
         self._exits = ExitStack()
         self._ray: Any = None
+        self._home: str | None = None  # the user's, where the workers start with another
 
     def _connect(self) -> Any:
+        home = os.path.expanduser("~")
         if not self._address:
             self._exits.enter_context(private_instance_settings())
         import ray
@@ -99,6 +105,9 @@ class Ray:
                     "Check --ray-address with `ray status`, or use --engine local.",
                 ) from error
             self._exits.callback(ray.shutdown)
+            self._home = None if self._address else home
+        if not self._address:
+            os.environ["HOME"] = home  # Ray's own processes have started, and keep the other one
         return ray
 
     def map(self, work: Sequence[Work[T]], advance: Advance) -> list[T]:
@@ -112,7 +121,7 @@ class Ray:
         try:
             while len(results) < len(work):
                 while len(running) < limit and (number := len(results) + len(running)) < len(work):
-                    running[remote.remote(work[number][0])] = number
+                    running[remote.remote(ray.cloudpickle.dumps(work[number][0]), self._home)] = number
                 for done in ray.wait(list(running), timeout=1)[0]:
                     number = running.pop(done)
                     results[number] = ray.get(done)

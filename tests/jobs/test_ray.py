@@ -4,14 +4,11 @@ import json
 import subprocess
 import sys
 import tempfile
-import time
 
 import psutil
 import pytest
-from episodes import EXAMPLES, contents, encode, frame, run
-from writers import save_table
-
-from rl_prep import fetch, shard
+from episodes import contents, encode, frame, make_episodes, run
+from writers import save_table, write_gamengen
 
 CLUSTER = """
 import json, sys
@@ -24,6 +21,60 @@ with private_instance_settings():
     print(json.dumps(cluster.address), flush=True)
     sys.stdin.read()
     cluster.shutdown()
+"""
+
+# The first command connects for itself. The others share the program's connection, and with it their workers.
+COMMANDS = """
+import json, sys, ray
+from typer.testing import CliRunner
+from rl_prep.cli.app import app
+
+address, results = sys.argv[1], []
+for words in json.loads(sys.argv[2]):
+    result = CliRunner().invoke(app, [*words, "--engine", "ray", "--ray-address", address], catch_exceptions=False)
+    results.append([result.exit_code, result.output])
+    ray.init(address, ignore_reinit_error=True, log_to_driver=False)
+print(json.dumps(results))
+"""
+
+DYING = """
+import os, pathlib, signal, time, psutil
+
+def brightest(batch):
+    folder = pathlib.Path({folder!r})
+    if psutil.Process().name().startswith("ray::"):
+        (folder / f"node.{{os.getppid()}}").touch()
+        deadline = time.monotonic() + 120
+        while len(list(folder.glob("node.*"))) < 2 and time.monotonic() < deadline:  # until both nodes have a task
+            time.sleep(0.01)
+        if (int(batch["episode"]), int(batch["step"])) == (5, 6) and not (folder / "killed").exists():
+            (folder / "killed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+    return batch["pixel_values"].amax((1, 2, 3))
+"""
+
+# The harder case: Ray has read its settings before rl-prep could give them.
+PRIVATE = """
+import functools, huggingface_hub, ray
+from ray._private import ray_constants, services
+from rl_prep.jobs.ray_engine import Ray
+
+def refuse(*_):
+    raise SystemExit("Ray looked for this machine's outer address")
+
+class Token:  # a worker reads it while it unpickles its task, which is also when it loads a model
+    def __reduce__(self):
+        return huggingface_hub.get_token, ()
+
+services.node_ip_address_from_perspective = refuse
+ray_constants.ENABLE_RAY_CLUSTER = True  # what an import leaves on Linux
+engine = Ray(None, 1)
+try:
+    tokens = engine.map([(functools.partial(str, Token()), 1)], lambda _: None)
+    print(tokens, [node["NodeManagerAddress"] for node in ray.nodes()])
+finally:
+    engine.close()
+print(ray_constants.ENABLE_RAY_CLUSTER)
 """
 
 
@@ -42,77 +93,40 @@ def cluster(monkeypatch):
             process.communicate(timeout=120)
 
 
-def start(*arguments):
-    return subprocess.Popen(
-        [sys.executable, "-m", "rl_prep", *map(str, arguments), "--engine", "ray"],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-
-
-def finish(process, code=0):
-    output = process.communicate(timeout=300)[0]
-    assert process.returncode == code, output
-    return output
-
-
-def writers(cluster, out):
-    """The Ray workers that have a shard open."""
-    for process in cluster.children(recursive=True):
-        try:
-            if process.name().startswith("ray::") and any(
-                f"{out}/.rl-prep-unfinished/files/train" in file.path for file in process.open_files()
-            ):
-                yield process
-        except psutil.Error:
-            continue
-
-
-def test_two_nodes_give_the_local_bytes_although_a_worker_is_killed(cluster, doom, tmp_path):
+def test_two_nodes_give_the_local_bytes_although_a_worker_is_killed(cluster, store, tmp_path):
     address, processes = cluster
     assert address.startswith("127.0.0.1:")
-    finish(start("fetch", EXAMPLES / "doom", "-o", tmp_path / "store", "--ray-address", address))
-    assert contents(tmp_path / "store") == contents(doom)
-    options = ["--resize", 96, "--batch-size", 2, "--shard-size", "3MB"]
-    job, nodes, killed = start("shard", doom, "-o", tmp_path / "ray", *options, "--ray-address", address), set(), False
-    while job.poll() is None:
-        for worker in writers(processes, tmp_path / "ray"):
-            nodes.add(worker.ppid())
-            if not killed:
-                worker.kill()
-                killed = True
-        time.sleep(0.002 if len(nodes) < 2 else 0.2)
-    finish(job)
-    assert killed and len(nodes) == 2
-    run("shard", doom, "-o", tmp_path / "local", *options)
-    assert contents(tmp_path / "ray") == contents(tmp_path / "local")
-
-    (tmp_path / "mean.py").write_text("def mean(batch):\n    return batch['pixel_values'].amax((1, 2, 3))\n")
-    options = ["--name", "z", "--function", f"{tmp_path}/mean.py:mean", "--batch-size", 8]
-    finish(start("derive", doom, "-o", tmp_path / "ray-z", *options, "--ray-address", address))
-    run("derive", doom, "-o", tmp_path / "local-z", *options)
-    assert contents(tmp_path / "ray-z") == contents(tmp_path / "local-z")
-
     save_table(tmp_path / "bad.parquet", {"episode": [3, 3], "image": [encode(frame(0, 0)), None]})
-    output = finish(start("fetch", tmp_path / "bad.parquet", "-o", tmp_path / "bad", "--ray-address", address), code=1)
-    assert "episode 3, step 1" in output and "Traceback" not in output
+    (tmp_path / "dying.py").write_text(DYING.format(folder=str(tmp_path)))
+    commands = {
+        "bad": ["fetch", tmp_path / "bad.parquet"],
+        "store": ["fetch", write_gamengen(tmp_path / "source", make_episodes())],
+        "derived": ["derive", store, "--name", "z", "--function", f"{tmp_path}/dying.py:brightest", "--batch-size", 1],
+        "ready": ["shard", tmp_path / "ray-store", "--resize", 24, "--batch-size", 2, "--shard-size", "400kB"],
+        "compact": ["shard", tmp_path / "ray-store", "--compact", "--resize", 8],
+    }
+    words = [[*map(str, command), "-o", f"{tmp_path}/ray-{name}"] for name, command in commands.items()]
+    printed = subprocess.check_output([sys.executable, "-c", COMMANDS, address, json.dumps(words)], timeout=400)
+    (code, refusal), *results = json.loads(printed.splitlines()[-1])
+    assert code == 1 and "episode 3, step 1" in refusal and "Traceback" not in refusal
+    for (name, command), (code, output) in zip(list(commands.items())[1:], results, strict=True):
+        run(*command, "-o", tmp_path / name)
+        assert code == 0 and contents(tmp_path / f"ray-{name}") == contents(tmp_path / name), output
+    nodes = {int(path.suffix[1:]) for path in tmp_path.glob("node.*")}
+    assert (tmp_path / "killed").exists() and len(nodes & {child.pid for child in processes.children()}) == 2
 
 
-def test_a_local_instance_is_the_default(tmp_path, monkeypatch):
-    store = fetch(EXAMPLES / "doom", tmp_path / "store", episodes=[2, 10])
+def test_a_private_instance_stays_on_loopback_and_its_tasks_have_the_users_home(tmp_path, monkeypatch):
     monkeypatch.delenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")  # rl-prep must see to that itself
-    job, addresses = start("shard", store, "-o", tmp_path / "ray", "--compact", "--resize", 32), set()
-    while job.poll() is None and not addresses:
-        for process in psutil.process_iter(["name", "ppid", "cmdline"]):
-            if process.info["name"] == "raylet" and process.info["ppid"] == job.pid:
-                addresses |= {word for word in process.info["cmdline"] if word.startswith("--node_ip_address")}
-        time.sleep(0.1)
-    finish(job)
-    assert addresses == {"--node_ip_address=127.0.0.1"}
-    assert contents(tmp_path / "ray") == contents(shard(store, tmp_path / "local", compact=True, resize=32))
+    monkeypatch.delenv("HF_HOME")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (token := tmp_path / ".cache/huggingface/token").parent.mkdir(parents=True)
+    token.write_text("made-up")
+    result = subprocess.run([sys.executable, "-c", PRIVATE], capture_output=True, text=True, timeout=200)
+    assert result.stdout.splitlines()[-2:] == ["['made-up'] ['127.0.0.1']", "True"], result.stderr
 
 
-def test_without_the_extra_the_error_says_how_to_install_it(doom, tmp_path, monkeypatch):
+def test_without_the_extra_the_error_says_how_to_install_it(store, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    assert 'pip install ".[ray]"' in run("shard", doom, "-o", tmp_path / "out", "--engine", "ray", code=1).output
+    assert 'pip install ".[ray]"' in run("shard", store, "-o", tmp_path / "out", "--engine", "ray", code=1).output
