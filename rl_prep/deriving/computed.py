@@ -3,7 +3,9 @@
 from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
@@ -17,15 +19,18 @@ from rl_prep.core.arrays import Array
 from rl_prep.core.draws import Draws
 from rl_prep.core.errors import FolderError, OptionError
 from rl_prep.core.messages import listing
-from rl_prep.core.options import parse_resize
+from rl_prep.core.options import as_path, parse_resize
 from rl_prep.core.plans import Plan
 from rl_prep.core.progress import warn
-from rl_prep.core.streams import PADDING, Stream
+from rl_prep.core.streams import BFLOAT16, PADDING, Stream
 from rl_prep.core.tasks import cores
 from rl_prep.deriving.decoded_once import DecodedOnce
+from rl_prep.deriving.evaluating import Evaluating
 from rl_prep.deriving.function import Function, FunctionError, apply, as_stored, load_function
+from rl_prep.deriving.ingredients import ingredients
 from rl_prep.deriving.options import DeriveOptions
-from rl_prep.disk.manifest import read_manifest
+from rl_prep.deriving.values import Chunks, Part, Values
+from rl_prep.disk.manifest import hash_file, read_manifest
 from rl_prep.loading.batcher import Batch, Batcher
 from rl_prep.loading.device import Mover, checked_device
 from rl_prep.loading.normalize import TorchNormalizer
@@ -48,10 +53,12 @@ class Computed:
         samples = self._batcher.samples
         if options.model and (len(samples.obs) > 1 or not samples.cameras):
             raise OptionError(f"A model takes one camera. Give --obs one of: {listing(self._dataset.set.cameras)}.")
-        self.lacks_filler_rows = len(samples) < self._dataset.set.rows
-        self.takes_single_frames = not options.context and samples.cameras == samples.obs
-        self._function = self._load()
-        self._first: tuple[torch.Tensor, dict[str, DecodedOnce]] | None = None
+        self._file_hash = _file_hash(options)
+        function = self._load()
+        self._hash, modules = ("", []) if options.model else ingredients(function)
+        self._function = Evaluating(function, modules)
+        self._first: torch.Tensor | None = None
+        self._after_first: dict[str, DecodedOnce] | None = None  # the cameras, while no other batch has followed it
 
     def _load(self) -> Function:
         function = self._options.function
@@ -59,13 +66,11 @@ class Computed:
             from rl_prep.deriving.encoders import open_encoder
 
             return open_encoder(str(self._options.model), self._device)
-        if getattr(function, "training", False):
-            warn("The function is a module in training mode, so dropout is on. Call its eval() first.")
         return load_function(function) if isinstance(function, str) else function
 
     def __reduce__(self) -> tuple[Any, ...]:
-        folder = self._dataset.store.folder
-        return _reopened, (self._run, folder.path, folder.manifest.checksum, self._options)
+        folder = self._dataset.folder
+        return _reopened, (self._run, folder.path, folder.manifest.checksum, self._file_hash, self._options)
 
     def _batch(self, plan: Plan, mover: Mover) -> tuple[Batch, list[str]]:
         pending, late = self._batcher.prepare(plan), not mover.is_cpu
@@ -110,36 +115,38 @@ class Computed:
                     camera.forget_before(self._row(start) - self._options.context)
                 yield apply(self._function, batch, self._options.dtype, like)
 
-    def padding(self) -> torch.Tensor | None:
+    def _padding(self) -> Array | None:
         """The value of a black frame, where single frames are all that goes in."""
-        if not self.takes_single_frames:
+        if self._options.context or self._batcher.samples.cameras != self._batcher.samples.obs:
             return None
-        plan, mover = self._batcher.first_plan(), self._mover()
+        plan, mover, self._after_first = self._batcher.first_plan(), self._mover(), None
         plan |= {key: replace(read, rows=np.full_like(read.rows, PADDING)) for key, read in plan.frames.items()}
         try:
-            return apply(self._function, mover.deliver(*self._batch(plan, mover)), self._options.dtype, None)
+            batch = mover.deliver(*self._batch(plan, mover))
+            return as_stored(apply(self._function, batch, self._options.dtype, self._probe()))
         except FunctionError:
+            warn("The function gives no usable value for a black frame, so the new stream is padded with zeros.")
             return None
 
-    def probe(self) -> torch.Tensor:
-        """The first batch's values. They tell the shape, the type, and one function from another."""
+    def _probe(self) -> torch.Tensor:
+        """The first batch's values, which tell the shape and the type."""
         if self._first is None:
             first = range(min(self._options.batch_size, len(self._batcher.samples)))
             cameras = self._cameras(range(min(self._options.batch_size * _FEWEST_BATCHES, len(self._batcher.samples))))
-            self._first = next(self._values(first, cameras, None)), cameras
-        return self._first[0]
+            self._first, self._after_first = next(self._values(first, cameras, None)), cameras
+        return self._first
 
-    def spans(self) -> list[range]:
-        """Each task's samples. Where it can, a task ends with an episode, so that no context is decoded twice."""
+    def _spans(self) -> list[range]:
+        """Each task's samples. A function may keep a state, so only a model's tasks ever begin inside an episode."""
         samples, fewest = self._batcher.samples, _FEWEST_BATCHES * self._options.batch_size
-        aim = max(min(len(samples) // _TASKS, _TASK_BYTES // self.probe()[0].nbytes), fewest)
+        aim = max(min(len(samples) // _TASKS, _TASK_BYTES // self._probe()[0].nbytes), fewest)
         ends, cuts = samples.ranges.ends, [0]
         while cuts[-1] < len(samples):
             end = int(ends[ends.searchsorted(min(cuts[-1] + aim, len(samples)))])
-            cuts.append(end if end - cuts[-1] <= 4 * aim else cuts[-1] + aim)
+            cuts.append(cuts[-1] + aim if self._options.model and end - cuts[-1] > 4 * aim else end)
         return [range(start, stop) for start, stop in pairwise(cuts)]
 
-    def rows(self, samples: range) -> range:
+    def _rows(self, samples: range) -> range:
         """The store's rows that a task writes, with those that have no sample."""
         is_last = samples.stop == len(self._batcher.samples)
         return range(
@@ -147,28 +154,54 @@ class Computed:
             self._dataset.set.rows if is_last else self._row(samples.stop),
         )
 
-    def chunks(self, samples: range) -> Iterator[tuple[Array, Array]]:
-        """Rows and their values, a batch at a time."""
-        size, probe, cameras = self._options.batch_size, self.probe(), self._cameras(samples)
+    def chunks(self, samples: range) -> Chunks:
+        size, probe, cameras = self._options.batch_size, self._probe(), self._cameras(samples)
+        ahead, self._after_first = self._after_first, None
         batches: Iterator[torch.Tensor]
-        if samples.start == 0 and self._first:
+        if samples.start == 0 and ahead is not None:
             for name, camera in cameras.items():
-                camera.adopt(self._first[1][name])
+                camera.adopt(ahead[name])
             batches = chain([probe], self._values(samples[size:], cameras, probe))
         else:
             batches = self._values(samples, cameras, probe)
         for start, values in zip(samples[::size], batches, strict=True):
             yield self._batcher.samples.locate(np.arange(start, start + len(values)))[1], as_stored(values)
 
+    @contextmanager
+    def values(self) -> Iterator[Values]:
+        """Afterwards the function's modules are back in the mode that they had."""
+        try:
+            probe, samples = self._probe(), self._batcher.samples
+            yield Values(
+                dtype=BFLOAT16 if probe.dtype == torch.bfloat16 else as_stored(probe).dtype.str,
+                first=as_stored(probe),
+                input_hash=self._hash,
+                parts=[Part(self._rows(span), partial(self.chunks, span)) for span in self._spans()],
+                padding=self._padding,
+                filler=len(samples) < len(self._dataset.set.episodes.rows()),
+            )
+        finally:
+            self._function.restore()
+
+
+def _file_hash(options: DeriveOptions) -> str:
+    file = as_path("--function", options.function.rpartition(":")[0]) if isinstance(options.function, str) else None
+    return hash_file(file) if file and file.is_file() else ""
+
 
 _opened: dict[UUID, Computed] = {}
 
 
-def _reopened(run: UUID, path: Path, checksum: str, options: DeriveOptions) -> Computed:
+def _reopened(run: UUID, path: Path, checksum: str, file_hash: str, options: DeriveOptions) -> Computed:
     """Once for each job, however many of its tasks a worker gets."""
     if run not in _opened:
         if read_manifest(path).checksum != checksum:
             raise FolderError(f"{path} changed while it was being read. Run the command again.")
+        if _file_hash(options) != file_hash:
+            raise FolderError(
+                f"A worker finds another {options.function} than this command did, or none. Give every node the same "
+                "file, and leave it as it is while the command runs."
+            )
         _opened.clear()
         _opened[run] = Computed(path, options)
     return _opened[run]

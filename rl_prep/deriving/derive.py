@@ -1,33 +1,30 @@
 """`derive`: a new store that points to its parent, and holds one more stream."""
 
-import tempfile
-from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
+import xxhash
 
 from rl_prep.core import names
-from rl_prep.core.arrays import Array
 from rl_prep.core.errors import OptionError
 from rl_prep.core.messages import count, size_text
 from rl_prep.core.options import StrPath, as_path
 from rl_prep.core.progress import note
+from rl_prep.deriving.computed import Computed
+from rl_prep.deriving.kept import INPUT_HASH, check_finished, check_unfinished
 from rl_prep.deriving.options import DeriveOptions
-from rl_prep.deriving.values import Values, from_function, from_table
-from rl_prep.disk.column import Column, write_rows
-from rl_prep.disk.folder import Folder, ListedFiles
-from rl_prep.disk.manifest import StoreManifest, digest
+from rl_prep.deriving.rewards import REWARD_SUFFIX, ask_alignment, check_reward, write_rewards
+from rl_prep.deriving.values import Values
+from rl_prep.disk.folder import Folder, checked_reading, size_faults
+from rl_prep.disk.manifest import MANIFEST, StoreManifest, digest, read_manifest
 from rl_prep.disk.specs import ColumnFile, ColumnSpec, StoreSpec
 from rl_prep.jobs.engine import Engine, Threads, open_engine
-from rl_prep.jobs.job import Job, Task, check_output, start_job
+from rl_prep.jobs.job import Job, Task, check_output, explaining, settle, start_job, unfinished_key
 from rl_prep.sets.store import Store, open_store
-
-_CHUNK_BYTES = 16 << 20
-_REWARD_SUFFIX = ".as_reward"
 
 
 def derive(store: StrPath, out: StrPath, **options: Any) -> Path:
@@ -35,59 +32,86 @@ def derive(store: StrPath, out: StrPath, **options: Any) -> Path:
 
     The options are those of `rl-prep derive`, with underscores. Calling it again resumes an interrupted job.
     """
-    chosen, out = DeriveOptions.of(options), as_path("out", out)
-    parent = open_store(Folder(as_path("store", store)))
-    check_output(out, [as_path("store", store), *parent.paths])
+    chosen, store, out = DeriveOptions.of(options), as_path("store", store), as_path("out", out)
+    parent = open_store(Folder(store))
+    check_output(out, [store, *parent.paths])
     name = str(chosen.name)
-    for own in (name, *[name + _REWARD_SUFFIX] * bool(chosen.role)):
+    for own in (name, *[name + REWARD_SUFFIX] * bool(chosen.role)):
         if taken := names.first_of([own], parent.set.streams):
             raise OptionError(f"The store already has {taken!r}. Choose another --name.")
-    out.absolute().parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".rl-prep-input-", dir=out.absolute().parent) as scratch:
-        values = from_table(parent.set, chosen, Path(scratch)) if chosen.table else from_function(parent, chosen)
-        if chosen.role and (prod(values.shape) != 1 or values.texts):
-            raise OptionError(f"A reward is one number a row, but these values are {values.description}.")
-        pointer = parent.pointer(out)
-        key = digest(["derive", pointer, chosen.changed(), values.identity])
-        with open_engine(chosen) as engine, start_job(out, key, chosen.overwrite, "derive") as job:
-            if job:
-                # On this machine, tasks take turns, so that the function sees the rows in order.
-                spec = _write(
-                    job, engine if chosen.engine == "ray" and not chosen.table else Threads(1), parent, values, chosen
-                )
-                source, saved = parent.folder.manifest.source, chosen.saved()
-                version = max(2, parent.folder.manifest.format_version)
-                job.finish(
-                    StoreManifest(format_version=version, source=source, options=saved, store=spec, parents=[pointer])
-                )
+    observed = [parent.set.streams[parent.set.find(own, "--obs", cameras=True)] for own in chosen.obs]
+    if chosen.table or (chosen.function is not None and any(stream.filler for stream in observed)):
+        ask_alignment(store, out, parent.set.episodes, chosen)
+    with checked_reading(), ExitStack() as stack:
+        if chosen.table:
+            from rl_prep.deriving.tables import from_table
+
+            with explaining(out):
+                values = from_table(parent.set, chosen, out)
+        else:
+            values = stack.enter_context(Computed(store, chosen).values())
+        if chosen.role:
+            check_reward(values)
+        _store(out, parent, values, chosen)
     return out
 
 
-def _write_rewards(job: Job, parent: Store, column: ColumnSpec) -> ColumnSpec:
-    """The same values where the store keeps its rewards: on the row of the action that earned them."""
-    episodes, values = parent.set.episodes, Column(ListedFiles(job.space.root, job.files), column)
-    if lost := int(((episodes.action_shifts == 0) & (episodes.action_stops == episodes.stops)).sum()):
-        note(f"In {count(lost, 'episode')} the last state was not recorded, so the last action's reward is 0.")
+def _finished(out: Path, key: str, parent: Store, options: DeriveOptions) -> StoreManifest | None:
+    """The manifest in `out`, if it is whole and of this parent and these options, whichever release wrote it."""
+    found = read_manifest(out) if (out / MANIFEST).exists() else None
+    if not isinstance(found, StoreManifest) or found.merge or size_faults(out, found.files):
+        return None
+    saved = {name: value for name, value in found.options.items() if name != INPUT_HASH}
+    is_same = found.parents == [parent.pointer(out)] and digest(saved) == digest(options.saved())
+    return found if is_same or found.job == key else None
 
-    def chunks() -> Iterator[Array]:
-        for own, rows in episodes.rows().chunks(_CHUNK_BYTES // 64):
-            arrivals = rows + 1 - episodes.action_shifts[own]
-            real = (rows >= episodes.action_starts[own]) & (rows < episodes.action_stops[own])
-            real &= arrivals < episodes.stops[own]
-            yield np.where(real, values.take(np.where(real, arrivals, 0)).reshape(-1), 0).astype(np.float32)
 
-    file = write_rows(job.space, "columns/001-00000.npy", np.dtype(np.float32), (), parent.set.rows, chunks())
-    return ColumnSpec(name=column.name + _REWARD_SUFFIX, dtype="<f4", shape=(), filler=True, derived=True, files=[file])
+def _store(out: Path, parent: Store, values: Values, options: DeriveOptions) -> None:
+    pointer, first = parent.pointer(out), xxhash.xxh3_128_hexdigest(values.first.tobytes())
+    key = digest(["derive", pointer, options.changed(), values.description, first])
+    settle(out)
+    # --overwrite starts afresh, so an interrupted overwrite goes on without it.
+    overwrite = options.overwrite or unfinished_key(out) == key
+    if not overwrite and (found := _finished(out, key, parent, options)):
+        check_finished(out, found, values, parent.set.episodes)
+        key = found.job
+    with open_engine(options) as engine, start_job(out, key, overwrite, "derive", options.overwrite) as job:
+        if job:
+            # On this machine, tasks take turns, so that the function sees the rows in order.
+            is_spread = options.engine == "ray" and not options.table
+            spec = _write(job, engine if is_spread else Threads(1), parent, values, options)
+            job.finish(
+                StoreManifest(
+                    format_version=max(2, parent.folder.manifest.format_version),
+                    source=parent.folder.manifest.source,
+                    options=options.saved() | ({INPUT_HASH: values.input_hash} if values.input_hash else {}),
+                    store=spec,
+                    parents=[pointer],
+                )
+            )
+
+
+def _write_values(job: Job, engine: Engine, parent: Store, values: Values) -> list[ColumnFile]:
+    files = [f"columns/000-{number:05d}.npy" for number in range(len(values.parts))]
+    tasks = [
+        Task(Path(file).stem, len(part.rows), partial(part.write, values.dtype, values.shape, file), values.input_hash)
+        for file, part in zip(files, values.parts, strict=True)
+    ]
+    kept = [number for number, task in enumerate(tasks) if job.is_kept(task)]
+    if job.has_work and not kept:
+        note("The function or table has changed since the unfinished work was done, so that is done again.")
+    check_unfinished(
+        job.out, [(values.parts[at], job.space.root / files[at]) for at in kept], values, parent.set.episodes
+    )
+    return msgspec.convert(job.run(engine, "Deriving", "rows", tasks), list[ColumnFile])
 
 
 def _write(job: Job, engine: Engine, parent: Store, values: Values, options: DeriveOptions) -> StoreSpec:
-    size = parent.set.rows * values.row_bytes
+    size = parent.set.rows * prod(values.shape) * values.first.itemsize
     note(f"Size: {size_text(size)} for {count(parent.set.rows, 'row')} of {values.description}.")
     job.need_room(size, "Use a narrower --dtype, make the values smaller, or choose another disk.")
-    tasks = [
-        Task(f"derive-{part}", rows, partial(write, f"columns/000-{part:05d}.npy"))
-        for part, (rows, write) in enumerate(values.parts)
-    ]
+    files = _write_values(job, engine, parent, values)
+    padding = values.padding()  # it comes last, where it cannot disturb a function that keeps a state
     column = ColumnSpec(
         name=str(options.name),
         dtype=values.dtype,
@@ -95,12 +119,12 @@ def _write(job: Job, engine: Engine, parent: Store, values: Values, options: Der
         filler=values.filler,
         texts=values.texts,
         derived=True,
-        padding=None if values.padding is None else job.space.save("columns/000-padding.npy", values.padding),
-        files=msgspec.convert(job.run(engine, "Deriving", "rows", tasks), list[ColumnFile]),
+        padding=None if padding is None else job.space.save("columns/000-padding.npy", padding),
+        files=files,
     )
     columns, roles = [column], dict(parent.set.roles)
     if options.role:
-        columns.append(_write_rewards(job, parent, column))
+        columns.append(write_rewards(job, parent.set, column, options.alignment or "into"))
         roles["reward"] = columns[-1].name
     spec = msgspec.structs.replace(parent.spec, columns=columns, cameras=[], roles=roles)
     spec.fingerprint = digest([spec.without_descriptions(), job.files])

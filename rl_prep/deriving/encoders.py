@@ -5,9 +5,11 @@ No code from a model's repository ever runs, and both libraries read weights as 
 
 import importlib
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,20 @@ from rl_prep.core.errors import HubError, OptionError, RlPrepError
 from rl_prep.core.messages import count, listing
 
 _KINDS = "Give a transformers vision model or a diffusers autoencoder, or call the model in a function of your own."
+
+# The pixels that each of diffusers' autoencoders of single frames takes. Their configurations do not say.
+_PIXELS = {
+    "AsymmetricAutoencoderKL": "symmetric",
+    "AutoencoderDC": "symmetric",
+    "AutoencoderKL": "symmetric",
+    "AutoencoderKLFlux2": "symmetric",
+    "AutoencoderKLHunyuanImage": "symmetric",
+    "AutoencoderKLTemporalDecoder": "symmetric",
+    "AutoencoderRAE": "unit",
+    "AutoencoderTiny": "symmetric",
+    "ConsistencyDecoderVAE": "symmetric",
+    "VQModel": "symmetric",
+}
 
 
 class Encoder(ABC):
@@ -72,19 +88,22 @@ class _Autoencoder(Encoder):
         kind = getattr(diffusers, class_name, None)
         if not (isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin) and hasattr(kind, "encode")):
             raise OptionError(f"{model} is a {class_name}, which is not one of diffusers' autoencoders. {_KINDS}")
+        if class_name not in _PIXELS:
+            raise OptionError(
+                f"{model} is a {class_name}, which is not known to encode single frames, nor from which range of "
+                f"pixels. Call it in a function of your own. Those that are known: {listing(_PIXELS, 20)}."
+            )
+        self._is_symmetric = _PIXELS[class_name] == "symmetric"
         network, loaded = getattr(diffusers, class_name).from_pretrained(
             model, subfolder=subfolder, output_loading_info=True
         )
         _check_weights(model, loaded["missing_keys"])
-        if any(isinstance(layer, torch.nn.Conv3d | torch.nn.Conv1d) for layer in network.encoder.modules()):
-            raise OptionError(
-                f"{model} is a {class_name}, which encodes clips, not single frames. Call it in a function of your own."
-            )
         super().__init__(model, network, device, config.get("in_channels", 3))
 
     def _encode(self, frames: torch.Tensor) -> torch.Tensor:
         """A Gaussian's means and then its log-variances, along the channels. Other latents come as they are."""
-        encoded = self._network.encode(frames.to(self._device).float() / 127.5 - 1, return_dict=False)[0]
+        levels = frames.to(self._device).float()
+        encoded = self._network.encode(levels / 127.5 - 1 if self._is_symmetric else levels / 255, return_dict=False)[0]
         parameters: torch.Tensor = encoded if isinstance(encoded, torch.Tensor) else encoded.parameters
         return parameters
 
@@ -154,6 +173,12 @@ def _loading(model: str) -> Iterator[None]:
     except RlPrepError:
         raise
     except Exception as error:
+        if missing := re.search(r"\b(torchvision|timm)\b(?!/)", str(error), re.IGNORECASE):
+            package = missing[0].lower()
+            if find_spec(package) is None:
+                raise OptionError(
+                    f"The model {model} needs {package}. Install it with `pip install {package}`."
+                ) from error
         # The first line is the cause. Later ones advise trusting the repository, which is no option here.
         detail = (str(error).strip().splitlines() or [""])[0][:400]
         raise OptionError(

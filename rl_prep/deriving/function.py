@@ -44,7 +44,10 @@ def _place(batch: Batch, sample: int) -> str:
 
 
 def _failure(problem: str) -> FunctionError:
-    return FunctionError(f"The function {problem}. Put that right and run the same command; finished work is kept.")
+    return FunctionError(
+        f"The function {problem}. Put that right and run the same command. "
+        "Finished work is kept unless the function changes."
+    )
 
 
 def _culprit(function: Function, batch: Batch) -> str:
@@ -89,7 +92,7 @@ def apply(function: Function, batch: Batch, dtype: str | None, like: torch.Tenso
     if bad.any():
         wrong = f"NaN, infinity or a value that {dtype_name(values.dtype)} cannot hold"
         raise _failure(f"gave {wrong} at {_place(places, int(bad.byte().argmax()))}")
-    return values.cpu()
+    return values.to("cpu", copy=True)  # the function may fill the same tensor again
 
 
 def as_stored(values: torch.Tensor) -> Array:

@@ -7,8 +7,15 @@ from typing import Any
 
 from rl_prep.core.errors import OptionError
 from rl_prep.core.options import FITS, NORMALIZATIONS, RunOptions, StrPath, as_path, dtype_name, option, parse_resize
+from rl_prep.sources.options import FetchOptions
 
 VALUE_TYPES = ("float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
+
+_UNUSABLE = {
+    "table": ("obs", "context", "resize", "fit", "normalize"),
+    "model": ("context", "normalize", "decimal", "names", "encoding"),
+    "function": ("decimal", "names", "encoding"),
+}
 
 
 def _parse_function(value: Any) -> Any:
@@ -49,7 +56,30 @@ class DeriveOptions(RunOptions):
     dtype: str | None = option(None, "The type to store. Default: that of the values.", choices=VALUE_TYPES)
     batch_size: int = option(64, "Rows in a batch.", low=1)
     device: str = option("cpu", "Where the batches go, and the model runs.", saved=False)
-    role: str | None = option(None, "Make it the reward that arrived with each frame.", choices=("reward",))
+    role: str | None = option(None, "Make it the reward.", choices=("reward",))
+    alignment: str | None = option(
+        None,
+        "Whether a row's reward is that of the action which led into its frame, or of the one taken from it.",
+        choices=("into", "from"),
+        since=2,
+    )
+    decimal: str | None = option(
+        None, "The decimal mark of a text table, where it is ambiguous.", choices=("point", "comma"), since=2
+    )
+    names: str | Sequence[str] | None = option(
+        None,
+        "The columns' names, for a text table without a header line.",
+        parse=lambda value: FetchOptions(names=value).names,
+        metavar="A,B,C",
+        since=2,
+    )
+    encoding: str | None = option(
+        None,
+        "The encoding of a text table, such as cp1251, where it is ambiguous.",
+        parse=lambda value: FetchOptions(encoding=value).encoding,
+        metavar="NAME",
+        since=2,
+    )
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", None if self.dtype is None else dtype_name(self.dtype))
@@ -59,11 +89,9 @@ class DeriveOptions(RunOptions):
             raise OptionError("Give the new stream a name, with --name.")
         if sum(source is not None for source in (self.model, self.function, self.table)) != 1:
             raise OptionError("Give exactly one of --model, --function and --table.")
-        unusable = (
-            ("obs", "context", "resize", "fit", "normalize")
-            if self.table
-            else ("context", "normalize") * bool(self.model)
-        )
-        if given := [name for name in unusable if name in self.changed()]:
-            source = "a table" if self.table else "a model, which gets single frames and prepares them itself"
-            raise OptionError(f"--{given[0]} does not apply to {source}. Leave it out.")
+        if self.alignment and not self.role:
+            raise OptionError("--alignment says which action a reward belongs to. Add --role reward, or leave it out.")
+        source = "table" if self.table else "model" if self.model else "function"
+        if given := [name for name in _UNUSABLE[source] if name in self.changed()]:
+            reason = ", which gets single frames and prepares them itself" * (source == "model")
+            raise OptionError(f"--{given[0]} does not apply to a {source}{reason}. Leave it out.")

@@ -3,71 +3,132 @@
 The table is read twice, in pieces: once for the column's type, and once to put each value in its row.
 """
 
+import re
+import tempfile
+from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from functools import partial
+from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from rl_prep.core import names
 from rl_prep.core.arrays import Array
+from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.episodes import Episodes
 from rl_prep.core.errors import DataError, OptionError
 from rl_prep.core.messages import count, listing, shape_text
+from rl_prep.core.options import as_path
 from rl_prep.core.progress import note
+from rl_prep.core.streams import BFLOAT16, PADDING
+from rl_prep.deriving.function import as_stored, converted
+from rl_prep.deriving.options import DeriveOptions
+from rl_prep.deriving.values import CHUNK_BYTES, Chunks, Part, Values
+from rl_prep.disk.manifest import hash_file
 from rl_prep.ingest.texts import as_codes, is_number, is_text, too_much_text
 from rl_prep.sources.files.tables import as_arrays, table_batches
+from rl_prep.sources.files.text_options import TextOptions
 from rl_prep.sources.roles import usual_roles
 
+_FILE_BYTES = 256 << 20
+# Such as 85%, $5, EUR 5, (3), 12 ms and 1,5, but not level_1, 2nd or 3-jump.
+_AMOUNT = re.compile(r"(\W*|[A-Z]{3} )\d[\d.,'\s]*([eE][-+]?\d+)?(?!(st|nd|rd|th)$)([^\W\d_]+(/\w+)?)?\W*")
 
-def join_table(path: Path, name: str, episodes: Episodes, rows: int, scratch: Path) -> tuple[Array, tuple[str, ...]]:
-    """The values [rows, ...] as a mapped file in `scratch`, and the texts that they stand for, if any."""
-    table = _Table(path, name, episodes)
+
+def from_table(chosen: EpisodeSet, options: DeriveOptions, out: Path) -> Values:
+    """The joined values wait on the disk of `out`."""
+    table = _Table(chosen.episodes, options)
+    joined, texts = _join(table, chosen.rows, next(path for path in (out, *out.absolute().parents) if path.exists()))
+    each, step = (max(size // joined[:1].nbytes, 1) for size in (_FILE_BYTES, CHUNK_BYTES))
+
+    def chunks(span: range) -> Chunks:
+        for start in span[::step]:
+            rows = np.arange(start, min(start + step, span.stop))
+            if not options.dtype:
+                yield rows, joined[rows]
+                continue
+            values, bad = converted(torch.tensor(joined[rows]), options.dtype)
+            if bad.any():
+                place = chosen.episodes.place(start + int(bad.byte().argmax()))
+                raise DataError(f"{options.dtype} cannot hold the table's value at {place}. Choose another --dtype.")
+            yield rows, as_stored(values)
+
+    spans = [range(start, min(start + each, chosen.rows)) for start in range(0, chosen.rows, each)]
+    _, first = next(chunks(spans[0]))
+    return Values(
+        dtype=BFLOAT16 if options.dtype == BFLOAT16 else first.dtype.str,
+        first=first,
+        input_hash=hash_file(table.path),
+        parts=[Part(span, partial(chunks, span)) for span in spans],
+        texts=texts,
+    )
+
+
+def _zeros_on_disk(folder: Path, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+    """The file has no name, so a kill leaves nothing. It is written out, since a full disk kills a writer to a map."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        size = prod(shape) * dtype.itemsize
+        for start in range(0, size, CHUNK_BYTES):
+            file.write(bytes(min(CHUNK_BYTES, size - start)))
+        file.flush()
+        return np.memmap(file, dtype, "r+", shape=shape)
+
+
+def _join(table: "_Table", rows: int, folder: Path) -> tuple[Array, tuple[str, ...]]:
+    """The values [rows, ...], and the texts that they stand for, if any."""
     dtype, shape, texts = _survey(table)
-    scratch.mkdir(parents=True, exist_ok=True)
-    values = np.memmap(scratch / "table-values", dtype, "w+", shape=(rows, *shape))
-    filled = np.memmap(scratch / "table-filled", bool, "w+", shape=rows)
+    values, filled = _zeros_on_disk(folder, dtype, (rows, *shape)), _zeros_on_disk(folder, np.dtype(bool), (rows,))
     for found, piece in table.pieces():
         ordered = np.sort(found)
         twice = ordered[filled[ordered] | (np.diff(ordered, prepend=-1) == 0)]
         if len(twice):
-            raise DataError(f"{path.name} has {episodes.place(twice[0])} twice. Keep one row for each step.")
+            raise DataError(
+                f"{table.path.name} has {table.episodes.place(twice[0])} twice. Keep one row for each step."
+            )
         values[found], filled[found] = _coded(piece, texts) if texts else piece, True
-    _check_complete(path, episodes, filled)
+    _check_complete(table, filled)
     if table.unknown:
         note(
-            f"{path.name} has rows of {count(len(table.unknown), 'episode')} that the store lacks "
+            f"{table.path.name} has rows of {count(len(table.unknown), 'episode')} that the store lacks "
             f"({listing(sorted(table.unknown))}). They are left out."
         )
     return values, texts
 
 
-@dataclass
 class _Table:
-    path: Path
-    name: str
-    episodes: Episodes
-
-    def __post_init__(self) -> None:
+    def __init__(self, episodes: Episodes, options: DeriveOptions) -> None:
+        self.path, self.episodes = as_path("table", options.table), episodes
         if not self.path.is_file():
             raise OptionError(f"The table {self.path} is not a file. Give a Parquet, Arrow, CSV or JSON file.")
         self.unknown: set[int] = set()
-        self._by_id = np.argsort(self.episodes.ids)
-        _, first = next(table_batches(self.path, self.path.name), (0, {}))
-        self._columns = _choose_columns(self.path.name, first, self.name)
+        self._side = options.role and (options.alignment or "into")
+        self._text = TextOptions(options.decimal, tuple(options.names or ()), options.encoding)
+        self._by_id = np.argsort(episodes.ids)
+        _, first = next(table_batches(self.path, self.path.name, text=self._text), (0, {}))
+        self._columns = _choose_columns(self.path.name, first, str(options.name))
         self.column = self._columns[-1]
+
+    def needs(self, rows: Array) -> Array:
+        """Whether each row must have a value. A reward is not needed where there is no action to earn it."""
+        if not self._side:
+            return np.ones(len(rows), bool)
+        own = self.episodes.stops.searchsorted(rows, side="right")
+        return np.asarray(self.episodes.action_rows(own, rows, self._side) != PADDING)
 
     def pieces(self) -> Iterator[tuple[Array, Array]]:
         """Store rows and their values, none of which is null or NaN."""
-        for length, columns in table_batches(self.path, self.path.name, self._columns):
+        for length, columns in table_batches(self.path, self.path.name, self._columns, self._text):
             arrays = as_arrays(columns)
             ids, steps, values = (arrays.get(column, np.full(length, None)) for column in self._columns)
             known, rows = self._rows(self._integers(ids, "episode"), self._integers(steps, "step"))
-            if (empty := _is_empty(values[known])).any():
-                raise self.error(rows[empty][0], "is empty or NaN", "Give each step a value.")
-            if len(rows):
-                yield rows, _regular(np.ma.getdata(values)[known])
+            empty = _is_empty(values := values[known])
+            for row in rows[empty & self.needs(rows)][:1]:
+                raise self.error(row, "is empty or NaN", "Give each step a value.")
+            if not empty.all():
+                yield rows[~empty], _regular(np.ma.getdata(values)[~empty])
 
     def error(self, row: int, problem: str, remedy: str) -> DataError:
         return DataError(f"In {self.path.name}, {self.column!r} {problem} at {self.episodes.place(row)}. {remedy}")
@@ -145,6 +206,7 @@ def _forms(rows: Array, values: Array) -> Iterator[tuple[int, str]]:
 def _survey(table: _Table) -> tuple[np.dtype[Any], tuple[int, ...], tuple[str, ...]]:
     """The type, the shape and the texts of the column."""
     first, dtype, shape, words = "", np.dtype(bool), tuple[int, ...](), dict[str, int]()
+    uses: Counter[str] = Counter()
     for rows, values in table.pieces():
         for row, form in _forms(rows, values):
             if not form:
@@ -153,14 +215,30 @@ def _survey(table: _Table) -> tuple[np.dtype[Any], tuple[int, ...], tuple[str, .
                 raise table.error(row, f"changes from {first} to {form}", "Give each step the same shape.")
         if is_text(values):
             words.update(zip(values.tolist(), rows.tolist(), strict=True))
+            uses.update(values.tolist())
             if problem := too_much_text(words):
                 raise DataError(f"Cannot keep {table.column!r} of {table.path.name}: {problem}. Save it as numbers.")
         else:
             dtype, shape = np.result_type(dtype, values.dtype), values.shape[1:]
-    odd = [word for word in words if not is_number(word)]
-    if 0 < 2 * len(odd) < len(words):
-        raise table.error(words[odd[0]], f"has {odd[0][:40]!r} among its numbers", "Give that step a number.")
+    if words and all(map(is_number, words)):  # numbers that were saved as text
+        is_whole = all(re.fullmatch(r"\s*[-+]?\d{1,18}\s*", word) for word in words)
+        return np.dtype(np.int64 if is_whole else np.float64), (), ()
+    _check_words(table, words, uses)
     return np.dtype(np.int32) if words else dtype, shape, tuple(sorted(words))
+
+
+def _check_words(table: _Table, rows: dict[str, int], uses: Counter[str]) -> None:
+    """Refuse texts that mostly stand for amounts, since their codes would pass for those amounts."""
+    amounts = {word for word in uses if _AMOUNT.fullmatch(word)}
+    if 2 * len(amounts) <= len(uses) and 2 * sum(uses[word] for word in amounts) <= uses.total():
+        return
+    if any(map(is_number, uses)):
+        odd = next(word for word in uses if not is_number(word))
+        raise table.error(rows[odd], f"has {odd[:40]!r} among its numbers", "Give that step a number.")
+    word = next(word for word in uses if word in amounts)
+    raise table.error(
+        rows[word], f"is {word!r}", "Save plain numbers, with no unit, % or $. Begin labels with a letter."
+    )
 
 
 def _coded(values: Array, texts: tuple[str, ...]) -> Array:
@@ -168,9 +246,11 @@ def _coded(values: Array, texts: tuple[str, ...]) -> Array:
     return np.asarray(np.array(texts, object).searchsorted(np.array(words, object))[codes])
 
 
-def _check_complete(path: Path, episodes: Episodes, filled: Array) -> None:
-    if missing := len(filled) - int(np.count_nonzero(filled)):
+def _check_complete(table: _Table, filled: Array) -> None:
+    pieces = (rows[~filled[rows] & table.needs(rows)] for _, rows in table.episodes.rows().chunks(CHUNK_BYTES // 64))
+    if gaps := [(int(rows[0]), len(rows)) for rows in pieces if len(rows)]:
         raise DataError(
-            f"{path.name} has no row for {episodes.place(int(filled.argmin()))}, and lacks {count(missing, 'row')} in "
-            "all. It needs one for each observation, from step 0 to an episode's last state."
+            f"{table.path.name} has no row for {table.episodes.place(gaps[0][0])}, and lacks "
+            f"{count(sum(size for _, size in gaps), 'row')} in all. It needs one for each observation, from step 0 to "
+            "an episode's last state."
         )

@@ -240,7 +240,8 @@ def _locked(job: Job) -> Iterator[None]:
 
 
 @contextmanager
-def _explaining(out: Path) -> Iterator[None]:
+def explaining(out: Path) -> Iterator[None]:
+    """Give the system's errors over writing `out` their remedy."""
     try:
         yield
     except OSError as error:
@@ -255,7 +256,7 @@ def settle(out: Path) -> None:
     """If a job was stopped while it moved its files into place, finish that, so that `out` can be read."""
     job = Job(out, "", None)
     if (job.work / MANIFEST).exists():
-        with _explaining(out), _locked(job):
+        with explaining(out), _locked(job):
             if (job.work / MANIFEST).exists():
                 job.move_into_place()
 
@@ -270,7 +271,7 @@ def start_job(
     """
     job = Job(out, key, command)
     done = f"{out} is already finished, with this input and these options. Nothing to do."
-    with _explaining(out):
+    with explaining(out):
         job.check_command()
         if not job.work.exists() and job.is_finished(overwrite):
             note(done)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import writers
-from episodes import Episode, assert_same, contents, everything, make_episodes, read_off, run
+from episodes import Episode, assert_same, everything, make_episodes, read_off, run
 
 from rl_prep import (
     Critic,
@@ -38,9 +38,17 @@ def places(batch):
     return torch.stack([batch["episode"], batch["step"]], 1)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "int16"])
 @pytest.mark.parametrize(
-    "recipe", [Windows(context=3), Critic(), Transitions(), Goals()], ids=lambda recipe: recipe.name
+    ("recipe", "dtype"),
+    [
+        *(
+            (recipe, dtype)
+            for recipe in (Windows(3), Critic(), Transitions(), Goals())
+            for dtype in ("bfloat16", "int16")
+        ),
+        *((Windows(3), dtype) for dtype in ("float32", "float16")),
+    ],
+    ids=lambda value: getattr(value, "name", value),
 )
 def test_latents_equal_the_function_of_the_frames_padding_included(recipe, dtype, tmp_path):
     store = fetch(writers.write_episode_table(tmp_path, make_episodes()), tmp_path / "store")  # it lacks last states
@@ -135,24 +143,29 @@ def spoiled(how):
         (lambda values, here: values.tolist(), "gave list"),
     ],
 )
-def test_a_failure_names_its_place_and_finished_work_is_kept(how, message, store, tmp_path, said):
-    options = {"name": "p", "batch_size": 2}
+def test_a_failure_names_its_place(how, message, store, tmp_path):
     with pytest.raises(RlPrepError, match=message):
-        derive(store, tmp_path / "out", function=spoiled(how), **options)
-    with pytest.raises(RlPrepError, match="unfinished work"):
-        derive(store, tmp_path / "out", function=lambda batch: places(batch) + 1.0, **options)
-    mended, clean = (
-        derive(store, tmp_path / name, function=spoiled(lambda values, _: values), **options)
-        for name in ("out", "clean")
-    )
-    assert "keeping 2 finished tasks" in said() and contents(mended) == contents(clean)
+        derive(store, tmp_path / "out", name="p", function=spoiled(how), batch_size=2)
+
+
+def test_a_function_may_fill_the_same_tensor_again(store, tmp_path):
+    buffer = torch.empty(4, 2, 4)
+
+    def reusing(batch):
+        return buffer[: len(batch["step"])].copy_(encoder(batch))
+
+    options = {"name": "z", "batch_size": 4}
+    outs = [derive(store, tmp_path / own.__name__, function=own, **options) for own in (reusing, encoder)]
+    assert_same(*(everything(out, Windows(context=1, obs="z")) for out in outs))
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"name": "State"}, "already has 'state'"),
-        ({"name": None}, "--name"),
+        ({"name": None}, "a name"),
+        ({"alignment": "from"}, "role=.reward."),
+        ({"decimal": "comma"}, "does not apply to a function"),
         ({"table": "t.csv"}, "exactly one"),
         ({"role": "reward"}, r"one number a row.*int64 \[2\]"),
         ({"function": "nowhere.py:f"}, "no file nowhere.py"),

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from importlib.util import find_spec
 
 import diffusers
 import numpy as np
@@ -82,6 +83,38 @@ def test_an_autoencoder_without_a_distribution_gives_its_latents(store, folder, 
     model = diffusers.VQModel(**BLOCKS).eval()
     model.save_pretrained(folder)
     assert_close(latents(store, folder, tmp_path), model.encode(frames(store) / 255 * 2 - 1).latents)
+
+
+def test_an_autoencoder_gets_the_range_that_its_class_takes(store, folder, tmp_path):
+    encoder = {"encoder_hidden_size": 64, "encoder_num_hidden_layers": 1, "encoder_input_size": 28}
+    decoder = {"decoder_hidden_size": 8, "decoder_num_hidden_layers": 1, "decoder_num_attention_heads": 1}
+    model = diffusers.AutoencoderRAE(**encoder, **decoder, decoder_intermediate_size=8).eval()
+    model.save_pretrained(folder)
+    assert_close(latents(store, folder, tmp_path), model.encode(frames(store) / 255).latent)
+
+
+def test_an_autoencoder_whose_range_is_not_known_is_refused(store, folder, tmp_path):
+    diffusers.AutoencoderKLKVAE(channels=32, num_enc_blocks=1, num_dec_blocks=1, ch_mult=(1,)).save_pretrained(folder)
+    with pytest.raises(RlPrepError, match="range of pixels"):
+        latents(store, folder, tmp_path)
+
+
+@pytest.mark.skipif(find_spec("torchvision") is not None, reason="It needs torchvision to be missing.")
+def test_a_model_that_needs_torchvision_says_how_to_install_it(store, folder, tmp_path):
+    transformers.DINOv3ViTModel(transformers.DINOv3ViTConfig(**VISION)).save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text(
+        json.dumps({"image_processor_type": "DINOv3ViTImageProcessorFast"})
+    )
+    with pytest.raises(RlPrepError, match="`pip install torchvision`"):
+        latents(store, folder, tmp_path)
+
+
+def test_other_weights_are_noticed(store, folder, tmp_path):
+    diffusers.AutoencoderKL(**BLOCKS).save_pretrained(folder)
+    assert torch.equal(latents(store, folder, tmp_path), latents(store, folder, tmp_path))
+    diffusers.AutoencoderKL(**BLOCKS).save_pretrained(folder)
+    with pytest.raises(RlPrepError, match="overwrite"):
+        latents(store, folder, tmp_path)
 
 
 @pytest.mark.parametrize(

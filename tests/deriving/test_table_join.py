@@ -1,15 +1,22 @@
 import csv
 import json
+import mmap
+import os
 import random
+import resource
+import shlex
+import signal
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from episodes import everything, make_episodes
+import writers
+from episodes import Episode, everything, make_episodes, run
 
 import rl_prep
-from rl_prep import Windows
-from rl_prep.core.errors import DataError
+from rl_prep import Transitions, Windows
+from rl_prep.core.errors import DataError, FolderError
+from rl_prep.deriving import tables
 
 PLACES = [(episode.id, step) for episode in make_episodes() for step in range(episode.steps + 1)]
 
@@ -36,8 +43,9 @@ def write(path, rows):
 
 @pytest.fixture
 def join(store, tmp_path):
-    def joined(rows, suffix="parquet", name="score"):
-        derived = rl_prep.derive(store, tmp_path / "out", name=name, table=write(tmp_path / f"table.{suffix}", rows))
+    def joined(rows, suffix="parquet", name="score", **options):
+        table = write(tmp_path / f"table.{suffix}", rows)
+        derived = rl_prep.derive(store, tmp_path / "out", name=name, table=table, **options)
         return everything(derived, Windows(context=0, obs=[name]))["observations"][:, 0].tolist()
 
     return joined
@@ -49,8 +57,10 @@ def test_shuffled_rows_reach_their_steps(join, suffix, value):
     assert join(records(value), suffix) == [value(*place) for place in PLACES]
 
 
-def test_text_gets_codes_in_the_order_of_its_words(join):
-    words = ["walk", "jump", "öffnen"]
+@pytest.mark.parametrize(
+    "words", [["walk", "jump", "öffnen"], ["level_1", "level_2", "3"], ["1st", "2nd", "3rd"], ["1-run", "2_hop", "3"]]
+)
+def test_text_gets_codes_in_the_order_of_its_words(join, words):
     found = join(records(lambda episode, step: words[step % 3]))
     assert found == [sorted(words).index(words[step % 3]) for _, step in PLACES]
 
@@ -95,3 +105,104 @@ def with_one(odd, value=score):
 def test_a_bad_row_is_named(join, rows, message, suffix):
     with pytest.raises(DataError, match=message):
         join(rows, suffix)
+
+
+@pytest.mark.parametrize("form", ["{}%", "${}", "{} ms", "EUR {}", "({})", "{} m/s", "{} points"])
+def test_amounts_never_become_codes(join, form):
+    with pytest.raises(DataError, match="plain numbers"):
+        join(records(lambda *place: form.format(score(*place))), "csv")
+
+
+def test_a_few_marks_among_flags_do_not_make_them_codes(join):
+    with pytest.raises(DataError, match="among its numbers"):
+        join(records(lambda episode, step: {(4, 1): "?", (4, 2): "-"}.get((episode, step), str(step % 2))))
+
+
+@pytest.mark.parametrize("value", [score, lambda episode, step: 10 * step - episode])
+def test_numbers_that_were_saved_as_text_are_numbers(join, value):
+    assert join(records(lambda *place: str(value(*place)))) == [value(*place) for place in PLACES]
+
+
+@pytest.mark.parametrize("reward", [-float("inf"), 1e300])
+def test_a_reward_is_finite(join, reward, tmp_path):
+    with pytest.raises(DataError, match=r"episode 4, step 2 is .*finite"):
+        join(with_one(reward), role="reward", alignment="from")
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_options_that_errors_about_text_name_exist(store, tmp_path):
+    (table := tmp_path / "t.csv").write_text("".join(f"{episode};{step};1.{step:03d}\n" for episode, step in PLACES))
+    options = ["--names", "episode,step,score", "--decimal", "comma", "--encoding", "cp1251"]
+    run("derive", store, "-o", tmp_path / "out", "--name", "score", "--table", table, *options)
+    found = everything(tmp_path / "out", Windows(context=0, obs="score"))["observations"][:, 0]
+    assert found.tolist() == [1000 + step for _, step in PLACES]
+
+
+def rewards_table(tmp_path, values):
+    rows = [{"episode": 0, "step": step, "r": value} for step, value in enumerate(values)]
+    return write(tmp_path / "my rewards.csv", rows)
+
+
+def one_episode(format, tmp_path):
+    return rl_prep.fetch(
+        getattr(writers, format)(tmp_path / "source", [Episode(0, [0, 5.0, 1], True)]), tmp_path / "store"
+    )
+
+
+@pytest.mark.parametrize("format", ["write_npz", "write_null_first_table"])
+@pytest.mark.parametrize(
+    ("alignment", "values"),
+    [("from", [2, 3, 4, 9]), ("from", [2, 3, 4]), ("into", [9, 2, 3, 4]), ("into", [None, 2, 3, 4])],
+)
+def test_the_alignment_says_which_action_earned_a_reward(format, alignment, values, tmp_path):
+    options = {"name": "r", "table": rewards_table(tmp_path, values), "role": "reward", "alignment": alignment}
+    out = rl_prep.derive(one_episode(format, tmp_path), tmp_path / "out", **options)
+    assert everything(out, Transitions())["rewards"].tolist() == [2, 3, 4]
+
+
+def test_rewards_beside_the_next_action_are_asked_about(tmp_path):
+    store, table = one_episode("write_npz", tmp_path), rewards_table(tmp_path, [0, 5, 1, 0])
+    said = run("derive", store, "-o", tmp_path / "out", "--name", "r", "--table", table, "--role", "reward", code=1)
+    (command,) = (line for line in said.output.splitlines() if line.endswith(" --alignment from"))
+    run(*shlex.split(command)[1:])
+    assert everything(tmp_path / "out", Transitions())["rewards"].tolist() == [0, 5, 1]
+    with pytest.raises(rl_prep.RlPrepError, match="alignment='from'"):
+        options = {"name": "r", "obs": "reward", "role": "reward"}
+        rl_prep.derive(store, tmp_path / "twice", function=lambda batch: 2 * batch["observations"][:, 0], **options)
+
+
+def test_a_full_disk_is_the_usual_error(store, tmp_path):
+    table, limits = write(tmp_path / "table.csv", records()), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        with pytest.raises(FolderError, match="The disk is full"):
+            rl_prep.derive(store, tmp_path / "out", name="score", table=table)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert os.listdir(tmp_path) == ["table.csv"]
+
+
+def test_the_joined_values_get_their_room_before_they_are_mapped(join, monkeypatch):
+    """Writing to a hole in a mapped file is fatal on a full disk."""
+    taken, real = [], mmap.mmap
+
+    def mapping(descriptor, *arguments, **options):
+        if options.get("access") == mmap.ACCESS_WRITE:
+            taken.append(512 * os.fstat(descriptor).st_blocks >= os.fstat(descriptor).st_size)
+        return real(descriptor, *arguments, **options)
+
+    monkeypatch.setattr(mmap, "mmap", mapping)
+    join(records(lambda episode, step: [episode, step] * 500))
+    assert taken == [True, True]
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_a_kill_during_the_join_leaves_nothing(join, tmp_path):
+    if (child := os.fork()) == 0:
+        try:
+            tables._check_complete = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+            join(records(), "csv")
+        finally:
+            os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+    assert os.listdir(tmp_path) == ["table.csv"]

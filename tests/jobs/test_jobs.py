@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 import threading
+from contextlib import suppress
 from itertools import count
 
 import pytest
@@ -17,6 +18,13 @@ from rl_prep.disk import workspace
 from rl_prep.jobs import job
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
+
+OTHERWISE = {  # options that give each command other files
+    "fetch": ["--max-episodes", 1],
+    "derive": ["--batch-size", 1, "--dtype", "float16"],
+    "build-critic": ["--val", 0.4],
+    "shard": ["--val", 0.4, "--resize", 12],
+}
 
 
 @pytest.fixture
@@ -49,19 +57,39 @@ def in_child(prepare, *arguments, code=0):
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
-def signal_at(moment, number):
-    """Send this process a signal just before its nth change to the file system."""
-    calls = count()
+def before_each_change(patch, act):
+    """Call `act` just before each rename or removal."""
 
     def wrap(real):
         def wrapped(*arguments, **options):
-            if next(calls) == moment:
-                os.kill(os.getpid(), number)
+            act()
             return real(*arguments, **options)
 
         return wrapped
 
-    os.replace, os.unlink, os.rmdir = map(wrap, (os.replace, os.unlink, os.rmdir))
+    for name in ("replace", "unlink", "rmdir"):
+        patch.setattr(os, name, wrap(getattr(os, name)))
+
+
+def signal_at(moment, number):
+    """Send this process a signal just before its nth change to the file system."""
+    calls = count()
+    before_each_change(pytest.MonkeyPatch(), lambda: next(calls) == moment and os.kill(os.getpid(), number))
+
+
+def moments(out, *arguments):
+    """Run a command, and give each different state of `out` that a kill on the way would have left."""
+    states, lock = {}, threading.Lock()
+
+    def look():
+        with lock, suppress(FileNotFoundError):  # another thread has just renamed a file
+            state = contents(out)
+            states.setdefault(frozenset(item for item in state.items() if not item[0].endswith(".tmp")), state)
+
+    with pytest.MonkeyPatch.context() as patch:
+        before_each_change(patch, look)
+        run(*arguments)
+    return list(states.values())
 
 
 def finished_files(out):
@@ -80,28 +108,38 @@ def stamp(path):
 
 
 @pytest.mark.parametrize("replacing", [False, True])
-def test_after_a_kill_at_any_moment_the_same_command_finishes(replacing, command, store, tmp_path):
+def test_after_a_kill_at_any_moment_the_same_command_finishes(replacing, command, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # it only matters when the power fails
     run(*command, "-o", tmp_path / "clean")
-    clean, old, out = contents(tmp_path / "clean"), contents(store), tmp_path / "out"
-    arguments = [*command, "-o", out, *["--overwrite"] * replacing]
-    for moment in count(0, 1 + replacing):
-        shutil.rmtree(out, ignore_errors=True)
-        if replacing:
-            shutil.copytree(store, out)
-        status = in_child(lambda moment=moment: signal_at(moment, signal.SIGKILL), *arguments)
-        if status == 0:
-            break
-        assert status == -signal.SIGKILL
+    clean, out = contents(tmp_path / "clean"), tmp_path / "out"
+    if replacing:
+        run(*command, *OTHERWISE[command[0]], "-o", out)
+    old, arguments = contents(out), [*command, "-o", out, *["--overwrite"] * replacing]
+    states = moments(out, *arguments)
+    assert len(states) > 8 and old != clean
+    for state in states:
+        shutil.rmtree(out)
+        (out / ".rl-prep-unfinished").mkdir(parents=True)
+        for name, data in state.items():
+            (out / name).parent.mkdir(parents=True, exist_ok=True)
+            (out / name).write_bytes(data)
         kept, finished = finished_files(out), (out / "manifest.json").exists()
         if finished:
-            assert {name: data for name, data in contents(out).items() if not name.startswith(".")} in (clean, old)
+            assert {name: data for name, data in state.items() if ".rl-prep-" not in name} in (clean, old)
         else:
             with pytest.raises(RlPrepError, match="unfinished"):
                 EpisodeDataset(out)
         run(*arguments)
         assert contents(out) == clean
-        assert finished or {name: stamp(out / name) for name in kept} == kept
-    assert moment > 8
+        starts_afresh = replacing and command[0] == "derive"
+        assert finished or starts_afresh or {name: stamp(out / name) for name in kept} == kept
+
+
+def test_a_killed_process_leaves_no_lock(command, tmp_path):
+    run(*command, "-o", tmp_path / "clean")
+    assert in_child(lambda: signal_at(7, signal.SIGKILL), *command, "-o", tmp_path / "out") == -signal.SIGKILL
+    run(*command, "-o", tmp_path / "out")
+    assert contents(tmp_path / "out") == contents(tmp_path / "clean")
 
 
 def test_ctrl_c_is_no_traceback_and_the_job_goes_on(command, tmp_path):
@@ -170,11 +208,11 @@ def test_a_second_writer_is_refused(source, tmp_path, monkeypatch):
     assert len(EpisodeDataset(tmp_path / "out")) == 28
 
 
-def test_overwrite_replaces_only_what_rl_prep_wrote(source, store, tmp_path):
+def test_overwrite_replaces_only_what_rl_prep_wrote(store, tmp_path):
     out = shard(store, tmp_path / "out", val=0.3, resize=2)
     (out / "train/notes.txt").write_text("mine")
-    fetch(source, out, overwrite=True)
-    assert contents(out) == contents(fetch(source, tmp_path / "clean")) | {"train/notes.txt": b"mine"}
+    shard(store, out, compact=True, overwrite=True)
+    assert contents(out) == contents(shard(store, tmp_path / "clean", compact=True)) | {"train/notes.txt": b"mine"}
     (out / "train/shard-00000.pt").write_text("mine too")
     with pytest.raises(RlPrepError, match="in the way"):
         shard(store, out, resize=2, overwrite=True)
