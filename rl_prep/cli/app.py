@@ -24,7 +24,8 @@ from rl_prep.disk.manifest import read_manifest
 from rl_prep.recipes.base import Recipe
 from rl_prep.recipes.registry import RECIPES
 from rl_prep.sets.choice import Choice
-from rl_prep.sets.merge_options import MergeOptions
+from rl_prep.sets.merge import MergeOptions
+from rl_prep.sets.split import Holdout
 from rl_prep.shards.options import ShardOptions
 from rl_prep.sources.options import FetchOptions
 
@@ -85,17 +86,22 @@ def _fetch(
 
 def _builder(recipe: type[Recipe]) -> Callable[..., None]:
     def build(
-        store: Annotated[Path, typer.Argument(parser=path, help="The output of fetch.")],
+        store: Annotated[
+            Path, typer.Argument(parser=path, help="A store, or a dataset or compact shards, whose split it keeps.")
+        ],
         out: Out,
-        val: Annotated[float, typer.Option(help="The share of episodes to hold out for validation.")] = 0.0,
+        scaling: Annotated[
+            Path | None,
+            typer.Option(parser=path, metavar="FILE", help="Scale by the numbers in a checkpoint's scaling.json."),
+        ] = None,
         seed: Annotated[int, typer.Option(help="Decides the split and the oversampling.")] = 0,
         overwrite: Annotated[
             bool, typer.Option("--overwrite", help="Replace what rl-prep wrote in the output folder.")
         ] = False,
         **options: Any,
     ) -> None:
-        chosen = {spec.name: options.pop(spec.name) for spec in fields(Choice)}
-        _done(rl_prep.build(store, out, recipe(**options), val=val, seed=seed, overwrite=overwrite, **chosen))
+        chosen = {spec.name: options.pop(spec.name) for spec in (*fields(Choice), *fields(Holdout))}
+        _done(rl_prep.build(store, out, recipe(**options), scaling=scaling, seed=seed, overwrite=overwrite, **chosen))
 
     return build
 
@@ -117,7 +123,9 @@ def _derive(
 
 
 def _merge(
-    stores: Annotated[list[Path], typer.Argument(parser=path, help="Two or more stores.")], out: Out, **options: Any
+    stores: Annotated[list[Path], typer.Argument(parser=path, help="Two or more stores, datasets or compact shards.")],
+    out: Out,
+    **options: Any,
 ) -> None:
     """Join the episodes of several stores, into a store that points to them."""
     _done(rl_prep.merge(stores, out, **options))
@@ -175,7 +183,7 @@ add_command(
 add_command(app, "merge", _merge, "data/monday data/tuesday -o data/all --rename frames=image", MergeOptions)
 for _name, _recipe in RECIPES.items():
     _example = f"data/store -o data/{_name} {_recipe.example}"
-    add_command(app, f"build-{_name}", _builder(_recipe), _example, _recipe, Choice, help=_recipe.purpose)
+    add_command(app, f"build-{_name}", _builder(_recipe), _example, _recipe, Choice, Holdout, help=_recipe.purpose)
 add_command(app, "shard", _shard, "data/windows -o data/shards --resize 64x64 --batch-size 32", ShardOptions)
 add_command(app, "inspect", _inspect, "data/store")
 add_command(app, "preview", _preview, "data/windows -o windows.png")

@@ -18,9 +18,8 @@ def show_splits(spec: SamplesSpec) -> None:
     for name, scaled in spec.scaled.items():
         sampled = f", with quantiles from a sample of {scaled.sampled_rows:,}" if scaled.sampled_rows else ""
         centred = f"; only centred: dimension {listing(scaled.only_centred)}" if scaled.only_centred else ""
-        tell(
-            f"{name}, {scaled.method}, over {count(scaled.rows, 'training row')}{sampled}{centred}", "scaled: ", "bold"
-        )
+        basis = "by the numbers of --scaling" if scaled.given else f"over {count(scaled.rows, 'training row')}{sampled}"
+        tell(f"{name}, {scaled.method}, {basis}{centred}", "scaled: ", "bold")
 
 
 def show_keys(keys: dict[str, KeySpec]) -> None:

@@ -1,7 +1,7 @@
 """Lists of episode ids, such as 0-9,20."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,12 @@ def parse_ids(value: Any) -> str:
     if not re.fullmatch(r"(\d+(-\d+)?,)+", value.replace(" ", "") + ","):
         raise ValueError(value)
     return str(value.replace(" ", ""))
+
+
+def parse_optional_ids(value: Any) -> str:
+    """An empty list, such as the episodes of no findings, names nothing."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return "" if isinstance(value, Sized) and not len(value) else parse_ids(value)
 
 
 def id_ranges(text: str) -> list[tuple[int, int]]:

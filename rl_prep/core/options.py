@@ -23,6 +23,8 @@ SCALE_METHODS = ("standard", "minmax", "quantile")
 DRAWS_PER = ("sample", "key")
 DTYPES = ("float32", "float16", "bfloat16", "uint8")
 
+_ADDRESS = re.compile(r"[a-z][a-z0-9+.-]+:/", re.IGNORECASE)  # Path("s3://bucket") has only one slash left
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -151,8 +153,13 @@ def as_path(label: str, value: Any) -> Path:
     text = os.fsdecode(value)
     if "\0" in text:
         raise OptionError(f"{label} cannot be {text!r}, because no path holds a null character.")
+    if _ADDRESS.match(text):
+        raise OptionError(
+            f"{text} is an address, but only a path on this machine will do. Use a local one, and copy the files."
+        )
     path = Path(os.path.expanduser(text))
-    return path.absolute() if str(path).startswith("~") else path  # Path drops the dot that protects ./~
+    is_ambiguous = str(path).startswith("~") or _ADDRESS.match(str(path))  # Path drops the dot that protects ./~
+    return path.absolute() if is_ambiguous else path
 
 
 def dtype_name(value: Any) -> str:

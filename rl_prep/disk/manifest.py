@@ -5,9 +5,10 @@ from pathlib import Path, PurePosixPath
 from typing import ClassVar
 
 import msgspec
+import numpy as np
 import xxhash
 
-from rl_prep.core.arrays import Json, Size
+from rl_prep.core.arrays import Array, Json, Size
 from rl_prep.core.counts import SplitCounts
 from rl_prep.core.errors import FolderError
 from rl_prep.core.messages import shell_path
@@ -36,6 +37,8 @@ class ScaledSpec(Spec, kw_only=True):
     sampled_rows: int | None = None  # those that the quantiles come from, if not all
     only_centred: list[int] = []  # noqa: RUF012
     not_finite: int = 0
+    far: dict[str, float] = {}  # noqa: RUF012 (the largest scaled value of the dimensions that reach farthest, if far)
+    given: bool = False  # whether the numbers came from --scaling
 
 
 class SamplesSpec(Spec, kw_only=True):
@@ -76,6 +79,7 @@ class Parent(Spec):
 
     path: str
     checksum: str
+    contents: str = ""  # what `contents` gave, which still holds where only its descriptions have changed
 
 
 class KeySpec(Spec):
@@ -119,6 +123,7 @@ class DatasetManifest(_Manifest, kw_only=True, tag="dataset"):
 
     store_path: str
     store_checksum: str
+    store_contents: str = ""
     selection: SamplesSpec
 
 
@@ -129,6 +134,7 @@ class CompactManifest(_Manifest, kw_only=True, tag="compact"):
     batches: BatchSpec
     store: StoreSpec
     selection: SamplesSpec
+    sources: list[str] = []  # noqa: RUF012 (the names of the stores that first held the episodes)
 
 
 class ReadyMadeManifest(_Manifest, kw_only=True, tag="shards"):
@@ -149,8 +155,18 @@ Manifest = StoreManifest | DatasetManifest | CompactManifest | ReadyMadeManifest
 
 def parents_of(manifest: Manifest) -> list[Parent]:
     if isinstance(manifest, DatasetManifest):
-        return [Parent(manifest.store_path, manifest.store_checksum)]
+        return [Parent(manifest.store_path, manifest.store_checksum, manifest.store_contents)]
     return manifest.parents if isinstance(manifest, StoreManifest) else []
+
+
+def contents(manifest: Manifest) -> str:
+    """Changes with the rows of a store or of compact shards, but not with a description such as the frame rate."""
+    assert isinstance(manifest, StoreManifest | CompactManifest)
+    if isinstance(manifest, StoreManifest) and (not manifest.parents or (manifest.merge and manifest.merge.is_flat)):
+        return manifest.store.fingerprint
+    # Compact shards keep the fingerprint of their store, whichever episodes and frame size they have.
+    parents = [parent.contents or parent.checksum for parent in parents_of(manifest)]
+    return digest([manifest.store.without_descriptions(), manifest.files, parents])
 
 
 def seal(manifest: Manifest) -> bytes:
@@ -207,6 +223,10 @@ def read_manifest(path: Path) -> Manifest:
 
 def digest(value: object) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=msgspec.to_builtins).encode())
+
+
+def array_digest(array: Array) -> str:
+    return f"{array.shape}{xxhash.xxh3_128_hexdigest(np.ascontiguousarray(array).data)}"
 
 
 def hash_file(path: Path) -> str:

@@ -92,20 +92,49 @@ class CameraSpec(Spec, kw_only=True):
     files: list[FrameFile]
 
 
-class MergeSpec(Spec, kw_only=True):
-    """Each list has an entry for each parent."""
-
-    sources: list[str]
-    id_shifts: list[int]
-    streams: dict[str, list[str | None]]  # the parents' own names for each stream; None stands for a flag never set
-
-
 class Counts(Spec, kw_only=True):
     episodes: int
     rows: int
     alignment: str
     num_actions: int | None
     fingerprint: str = ""  # identifies the episodes; compact shards keep that of their store
+
+
+class Earlier(Counts, kw_only=True):
+    """What a merged store was before it grew, when it had only its first `parents`."""
+
+    parents: int
+
+
+class MergeSpec(Spec, kw_only=True):
+    """Format version 2 has only the first three, and there each parent is a source."""
+
+    sources: list[str]  # the names of the stores that first held the episodes
+    # These have an entry for each parent.
+    id_shifts: list[int]
+    streams: dict[str, list[str | None]]  # the parents' own names for each stream; None stands for a flag never set
+    episodes: list[int] = []
+    places: dict[str, list[tuple[int, ...]]] = {}
+    # These let a later merge add to it without opening the parents.
+    dimensions: dict[str, tuple[str, ...]] = {}
+    action_texts: tuple[str, ...] = ()
+    rates: list[float] = []
+    earlier: list[Earlier] = []
+
+    @property
+    def is_flat(self) -> bool:
+        return bool(self.episodes)
+
+    def first(self, parents: int) -> "MergeSpec":
+        """How the first parents are joined."""
+        return MergeSpec(
+            sources=self.sources,
+            id_shifts=self.id_shifts[:parents],
+            streams={name: own[:parents] for name, own in self.streams.items()},
+            episodes=self.episodes[:parents],
+            places={name: own[:parents] for name, own in self.places.items()},
+            dimensions=self.dimensions,
+        )
 
 
 class StoreSpec(Counts, kw_only=True):

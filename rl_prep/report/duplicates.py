@@ -10,16 +10,8 @@ from rl_prep.core.messages import listing
 from rl_prep.report.findings import finding
 from rl_prep.report.scan import Scanned
 from rl_prep.sets.dataset import Dataset
-from rl_prep.sets.store import Store
 
 _CODEC_LEVELS = 3  # the mean difference between two encodings of one frame
-
-
-def _origins(store: Store) -> list[str]:
-    """The folder that each of a store's episodes was fetched into."""
-    if not store.parents:
-        return [str(store.folder.path)] * len(store.set.episodes)
-    return [origin for parent in store.parents for origin in _origins(parent)]
 
 
 def _look_alike(one: Array | None, other: Array | None) -> bool:
@@ -29,10 +21,10 @@ def _look_alike(one: Array | None, other: Array | None) -> bool:
 def _groups(dataset: Dataset, scanned: list[Scanned]) -> list[list[int]]:
     """Within a source, copies are identical. Another source may have kept the same episode in another way."""
     ids = dataset.set.episodes.ids.tolist()
-    origins = dict(zip(dataset.store.set.episodes.ids.tolist(), _origins(dataset.store), strict=True))
+    origins = dict(dataset.store.origins.table[["id", "source"]].tolist())
     groups: dict[str, list[int]] = defaultdict(list)
     joined: dict[str, str] = {}  # leads from each digest to that of its group
-    earlier: dict[str | None, list[tuple[str, Scanned]]] = defaultdict(list)
+    earlier: dict[str | None, list[tuple[int, Scanned]]] = defaultdict(list)
     for id, episode in zip(ids, scanned, strict=True):
         if episode.digest not in joined:
             alike = (

@@ -9,7 +9,7 @@ from rl_prep.core.arrays import Json
 from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.sets.dataset import Dataset
 from rl_prep.sets.facts import reduced, returns
-from rl_prep.sets.merged import SOURCE, SOURCE_EPISODE
+from rl_prep.sets.joining import SOURCE, SOURCE_EPISODE
 
 
 def _firsts(chosen: EpisodeSet, *names: str) -> list[Any]:

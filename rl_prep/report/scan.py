@@ -17,7 +17,7 @@ from rl_prep.core.streams import Stream
 from rl_prep.core.tasks import tick
 from rl_prep.jobs.engine import Threads
 from rl_prep.report.statistics import MOST_DIMENSIONS
-from rl_prep.sets.merged import SOURCE, SOURCE_EPISODE
+from rl_prep.sets.joining import SOURCE, SOURCE_EPISODE
 
 _TASK_ROWS = 1024
 _BLANK_RANGE = 2

@@ -102,7 +102,7 @@ def inspect(path: StrPath, *, frames: bool = True) -> Json:
         "terminations": int(episodes.terminal.sum()),
         "timeouts": int((~episodes.terminal).sum()),
         "parents": [str(parent.folder.path) for parent in dataset.store.parents],
-        "fps": store.fps,
+        "fps": dataset.set.fps,
         "aligned_by": store.aligned_by,
         "mapping": source.mapping if isinstance(source, StoreManifest) else {},
         "left_out": msgspec.to_builtins(source.left_out if isinstance(source, StoreManifest) else []),

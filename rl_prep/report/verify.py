@@ -34,5 +34,5 @@ def verify(path: Path) -> int:
     checked = len(manifest.files)
     for parent in parents_of(manifest):
         checked += verify(parent_path(path, parent)) if parent_path(path, parent).exists() else 0
-        open_parent(path, parent)  # refuses a store that is gone, or is another one now
+        open_parent(path, manifest, parent)  # refuses a store that is gone, or is another one now
     return checked

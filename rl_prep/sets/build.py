@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import msgspec
-
 from rl_prep.core.ids import Ids
 from rl_prep.core.options import StrPath, as_path, whole
 from rl_prep.disk.manifest import DatasetManifest, digest
@@ -12,6 +10,8 @@ from rl_prep.jobs.job import check_output, start_job
 from rl_prep.recipes.base import Recipe
 from rl_prep.sets.choice import Choice
 from rl_prep.sets.dataset import open_dataset
+from rl_prep.sets.scaling import Scaling
+from rl_prep.sets.split import Holdout
 
 
 def build(
@@ -19,27 +19,36 @@ def build(
     out: StrPath,
     recipe: Recipe,
     *,
-    val: float = 0.0,
+    val: float | None = None,
+    val_episodes: Ids | None = None,
     seed: int = 0,
     overwrite: bool = False,
     episodes: Ids | None = None,
     exclude: Ids | None = None,
     where: Sequence[str] = (),
+    scaling: StrPath | Scaling | None = None,
 ) -> Path:
     """Choose samples and labels from a store, holding out the share `val` of its episodes. Returns `out`.
 
+    `store` may also be a dataset or compact shards. Their choice of episodes stands, and so does their split unless
+    `val` or `val_episodes` is given. With `scaling`, batches are scaled by a checkpoint's saved numbers.
     The dataset holds no pixels. It points to the store by a relative path, so the two move together.
     """
     store, out = as_path("store", store), as_path("out", out)
     chosen = Choice(episodes=episodes, exclude=exclude, where=where)
-    dataset = open_dataset(store).narrowed(chosen).with_recipe(recipe).with_split(val, whole("--seed", seed))
+    holdout = Holdout(val=val, val_episodes=val_episodes)
+    dataset = open_dataset(store).narrowed(chosen).with_recipe(recipe).split_as(holdout, whole("--seed", seed))
     recipe.check_savable()
+    if scaling is not None:
+        dataset = dataset.with_scaling(scaling if isinstance(scaling, Scaling) else Scaling.load(scaling))
+    dataset.check_finite()
     source = dataset.store.folder
     check_output(out, [dataset.folder.path, *dataset.store.paths])
     samples = {split: dataset.samples(split) for split in dataset.splits}
-    path, checksum = msgspec.structs.astuple(dataset.store.pointer(out))
+    pointer = dataset.store.pointer(out)
+    path, checksum = pointer.path, pointer.checksum
     key = digest(["build", dataset.fingerprint, dataset.val, {"store_path": path, "store_checksum": checksum}])
-    with start_job(out, key, overwrite) as job:
+    with start_job(out, key, overwrite, "build") as job:
         if job:
             dataset.save_scaling(job.space)
             saved = dataset.save(job.space, samples)
@@ -49,6 +58,7 @@ def build(
                     source=source.manifest.source,
                     store_path=path,
                     store_checksum=checksum,
+                    store_contents=pointer.contents,
                     selection=saved,
                 )
             )

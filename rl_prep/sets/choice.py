@@ -1,31 +1,24 @@
 """Choosing episodes by their ids and by tests."""
 
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from rl_prep.core.arrays import Array
 from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.errors import OptionError
-from rl_prep.core.ids import Ids, among, parse_ids
+from rl_prep.core.ids import Ids, among, parse_optional_ids
 from rl_prep.core.messages import count
 from rl_prep.core.options import Options, option
 from rl_prep.core.progress import note
 from rl_prep.sets.where import holds
 
 
-def _parse_optional_ids(value: Any) -> str:
-    """An empty list, such as the episodes of no findings, names nothing."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    return "" if isinstance(value, Sized) and not len(value) else parse_ids(value)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Choice(Options):
-    episodes: Ids | None = option(None, "The ids to keep, such as 0-9,20.", parse=_parse_optional_ids, metavar="IDS")
-    exclude: Ids | None = option(None, "The ids to leave out, such as 5,11.", parse=_parse_optional_ids, metavar="IDS")
+    episodes: Ids | None = option(None, "The ids to keep, such as 0-9,20.", parse=parse_optional_ids, metavar="IDS")
+    exclude: Ids | None = option(None, "The ids to leave out, such as 5,11.", parse=parse_optional_ids, metavar="IDS")
     where: Sequence[str] = option((), "A test that episodes must pass, such as 'return > 0'.", metavar="TEST")
 
     def _steps(self, chosen: EpisodeSet, known: Array) -> Iterator[tuple[str, Array]]:

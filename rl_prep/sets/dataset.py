@@ -5,31 +5,26 @@ from dataclasses import dataclass, field, replace
 
 import msgspec
 import numpy as np
-import xxhash
 
 from rl_prep.core.arrays import Array, Size
 from rl_prep.core.counts import SplitCounts
-from rl_prep.core.episode_set import EpisodeSet
+from rl_prep.core.episode_set import EpisodeSet, column_chunks
 from rl_prep.core.episodes import Episodes
-from rl_prep.core.errors import OptionError
-from rl_prep.core.messages import listing
+from rl_prep.core.errors import DataError, OptionError
+from rl_prep.core.ids import Ids, among, ids_text
+from rl_prep.core.messages import count, listing
 from rl_prep.core.options import FITS, StrPath, as_path, choice
-from rl_prep.core.progress import warn
+from rl_prep.core.progress import note, warn
 from rl_prep.disk.folder import Folder
-from rl_prep.disk.manifest import SamplesSpec, StoreManifest, digest
+from rl_prep.disk.manifest import BatchSpec, CompactManifest, SamplesSpec, StoreManifest, array_digest, digest
 from rl_prep.disk.workspace import Workspace
 from rl_prep.recipes.base import Recipe, Samples, Split
 from rl_prep.recipes.registry import RECIPES
 from rl_prep.recipes.windows import Windows
 from rl_prep.sets.choice import Choice
-from rl_prep.sets.measures import Fitted, Measures
-from rl_prep.sets.scaling import SCALING_FILE, Scaling
-from rl_prep.sets.split import held_out
+from rl_prep.sets.scaling import SCALING_FILE, Fitted, Measures, Scaling, scaled_as
+from rl_prep.sets.split import KEPT_FILE, VAL_FILE, Holdout, held_out
 from rl_prep.sets.store import Store, open_store
-
-
-def _hash(array: Array) -> str:
-    return f"{array.shape}{xxhash.xxh3_128_hexdigest(np.ascontiguousarray(array).data)}"
 
 
 def _part(chosen: EpisodeSet, val_ids: Array, split: str) -> EpisodeSet:
@@ -73,20 +68,33 @@ class Dataset:
 
     @property
     def fingerprint(self) -> str:
-        pool = {name: _hash(array) for name, array in self.pool.items()}
+        pool = {name: array_digest(array) for name, array in self.pool.items()}
         recipe = [self.recipe.name, self.recipe.changed()]
-        scaled_by = [_hash(self.measures.train.set.episodes.ids)] if self.recipe.scale else []
-        kept = [{"kept": _hash(self.set.episodes.ids)}] if self.is_narrowed else []
-        return digest([self.store.spec.fingerprint, *recipe, _hash(self.val_ids), self.seed, pool, *scaled_by, *kept])
+        scaled_by = [array_digest(self.measures.train.set.episodes.ids)] if self.recipe.scale else []
+        scaled_by = [digest(self.measures.scaling)] if self.measures.is_given else scaled_by
+        kept = [{"kept": array_digest(self.set.episodes.ids)}] if self.is_narrowed else []
+        return digest(
+            [self.store.spec.fingerprint, *recipe, array_digest(self.val_ids), self.seed, pool, *scaled_by, *kept]
+        )
 
     @property
     def format_version(self) -> int:
-        return max(self.store.folder.manifest.format_version, self.recipe.format_version, 1 + self.is_narrowed)
+        own = 3 if self.measures.is_given else 1 + self.is_narrowed
+        return max(self.store.folder.manifest.format_version, self.recipe.format_version, own)
+
+    @property
+    def batches(self) -> BatchSpec:
+        """The loader's defaults: what compact shards were told, else what the recipe's readers expect."""
+        made, manifest = self.store.batches, self.store.folder.manifest
+        was_told = isinstance(manifest, CompactManifest) and manifest.options.get("normalize")
+        wanted = self.recipe.decisions.get("normalize")
+        return msgspec.structs.replace(made, normalize=wanted) if wanted and not was_told else made
 
     def with_recipe(self, recipe: Recipe) -> "Dataset":
         if not isinstance(recipe, Recipe):
             known = listing(f"{kind.__name__}()" for kind in RECIPES.values())
             raise OptionError(f"A recipe is one of {known}, not {recipe!r}.")
+        recipe = recipe.decided_on(self.set)
         pool = self.pool if recipe.name == self.recipe.name else {}
         if recipe.pool_path:
             from rl_prep.sources.goal_pools import read_goal_pool
@@ -103,10 +111,62 @@ class Dataset:
         saved = {name: _within(fixed, episodes.episodes) for name, fixed in self.saved.items()}
         return replace(self, set=episodes, saved=saved, is_narrowed=True)
 
-    def with_split(self, val: float, seed: int) -> "Dataset":
-        val_ids = held_out(self.set.episodes.ids, val, seed)
+    def with_split(self, val: float | None, seed: int, val_episodes: Ids | None = None) -> "Dataset":
+        """With neither `val` nor `val_episodes`, the folder's own split stands."""
+        ids = self.set.episodes.ids
+        if val is not None:
+            val_ids = held_out(self.store.origins.of(ids), val, seed) if val else ids[:0]
+        else:
+            val_ids = np.intersect1d(self.val_ids if val_episodes is None else self._named(str(val_episodes)), ids)
+        if len(val_ids) == len(ids):
+            raise OptionError("Every chosen episode would be in validation. Hold out fewer, with --val-episodes.")
         measures = Measures(self.recipe, Split("train", _part(self.set, val_ids, "train"), seed, pool=self.pool))
-        return replace(self, measures=measures, val_ids=val_ids, val=float(val), seed=seed, saved={}, counts={})
+        share = len(val_ids) / len(ids) if val is None else val
+        return replace(self, measures=measures, val_ids=val_ids, val=share, seed=seed, saved={}, counts={})
+
+    def split_as(self, asked: Holdout, seed: int) -> "Dataset":
+        """`with_split` for a command, which says what became of the folder's own."""
+        split = self.with_split(asked.val, seed, asked.val_episodes)
+        if asked.flag and len(self.val_ids):
+            held = len(np.setdiff1d(split.val_ids, self.val_ids))
+            freed = len(np.setdiff1d(np.intersect1d(self.val_ids, self.set.episodes.ids), split.val_ids))
+            (warn if held or freed else note)(
+                f"{asked.flag} replaces the split that {self.folder.path} has. It moves {count(held, 'episode')} from "
+                f"training to validation, and {freed:,} the other way."
+            )
+        elif len(self.val_ids):
+            note(f"Keeping the split of {self.folder.path}: {count(len(split.val_ids), 'episode')} in validation.")
+        return split
+
+    def _named(self, text: str) -> Array:
+        known = self.store.set.episodes.ids
+        named = np.intersect1d(known[among(known, text, "--val-episodes") if text else []], self.set.episodes.ids)
+        if text and not len(named):
+            raise OptionError("--val-episodes names only episodes that are left out. Name some of those that are kept.")
+        return named
+
+    def with_scaling(self, scaling: Scaling) -> "Dataset":
+        """Scaled by another's numbers. It comes after `with_split`, which measures afresh."""
+        scaled = self.with_recipe(scaled_as(self.recipe, scaling, self.set))
+        return replace(scaled, measures=scaled.measures.given(scaling))
+
+    def check_finite(self) -> None:
+        """Refuse NaN and infinity in what a model observes or is to predict. `derive` has checked its own columns."""
+        samples, episodes = self.samples("train"), self.set.episodes
+        used = [*samples.observed, *(name for name in self.set.roles.values() if name in samples.batch_columns)]
+        found: dict[str, Array] = {}
+        for name in (name for name in used if name in self.set.columns):
+            if (column := self.set.columns[name]).dtype.kind == "f" and not (column.derived and column.shape):
+                bad = [rows[~np.isfinite(values).all(1)] for rows, values in column_chunks(self.set, name)]
+                found |= {name: np.concatenate(bad)} if any(map(len, bad)) else {}
+        if found:
+            places = listing(f"{name!r}, first at {episodes.place(int(rows[0]))}" for name, rows in found.items())
+            rows = np.concatenate(list(found.values()))
+            ids = np.unique(episodes.ids[episodes.stops.searchsorted(rows, side="right")])
+            remedy = f"Build without those episodes, by adding --exclude {ids_text(ids)}"
+            if len(ids) == len(episodes):
+                remedy = "Every episode has some, so repair the source, or choose other columns with --obs."
+            raise DataError(f"NaN or infinite values would reach the batches: {places}.", remedy)
 
     def resized(self, size: Size | None, fit: str | None = None) -> "Dataset":
         """`fit` defaults to what compact shards were made with."""
@@ -150,9 +210,9 @@ class Dataset:
         for split, chosen in samples.items():
             arrays = _packed(chosen.fixed(), self.set.episodes) if packed else chosen.fixed()
             fixed[split] = {name: space.save(f"samples/{split}-{name}.npy", array) for name, array in arrays.items()}
-        kept = space.save("samples/episodes.npy", self.set.episodes.ids) if self.is_narrowed else None
+        kept = space.save(KEPT_FILE, self.set.episodes.ids) if self.is_narrowed else None
         pool = {name: space.save(f"pool/{at:03d}.npy", array) for at, (name, array) in enumerate(self.pool.items())}
-        val_episodes = space.save("samples/val-episodes.npy", self.val_ids)
+        val_episodes = space.save(VAL_FILE, self.val_ids)
         return msgspec.structs.replace(
             self.describe(samples), episodes=kept, val_episodes=val_episodes, fixed=fixed, pool=pool
         )
@@ -165,33 +225,21 @@ def saved_recipe(spec: SamplesSpec) -> Recipe:
 def open_dataset(path: StrPath, seed: int = 0) -> Dataset:
     """Open a store, a dataset or compact shards. `seed` serves a bare store, which has none of its own."""
     folder = Folder(path)
-    store, no_ids = open_store(folder), np.empty(0, np.int64)
+    store = open_store(folder)
+    kept, val_ids, is_narrowed = store.chosen, store.selection.val, store.selection.kept is not None
     if isinstance(folder.manifest, StoreManifest):
-        measures = Measures(Windows(), Split("train", store.set, seed))
-        return Dataset(folder, store, store.set, measures.recipe, measures, no_ids, seed=seed)
+        measures = Measures(Windows().decided_on(kept), Split("train", _part(kept, val_ids, "train"), seed))
+        return Dataset(folder, store, kept, measures.recipe, measures, val_ids, seed=seed, is_narrowed=is_narrowed)
 
     def arrays(files: Mapping[str, str] | None) -> dict[str, Array]:
         return {name: folder.array(file) for name, file in (files or {}).items()}
 
     spec = folder.manifest.selection
     saved = {split: arrays(files) for split, files in (spec.fixed or {}).items()}
-    val_ids = folder.array(spec.val_episodes) if spec.val_episodes else no_ids
     recipe, pool = saved_recipe(spec), arrays(spec.pool)
-    kept = store.set.where(np.isin(store.set.episodes.ids, folder.array(spec.episodes))) if spec.episodes else store.set
     train = Split("train", _part(kept, val_ids, "train"), spec.seed, saved.get("train", {}), pool=pool)
     fitted = Fitted(Scaling.load(folder.file(SCALING_FILE)), spec.scaled) if spec.scaled else None
     measures = Measures(recipe, train, fitted)
     return Dataset(
-        folder,
-        store,
-        kept,
-        recipe,
-        measures,
-        val_ids,
-        spec.val,
-        spec.seed,
-        saved,
-        spec.splits,
-        pool,
-        bool(spec.episodes),
+        folder, store, kept, recipe, measures, val_ids, spec.val, spec.seed, saved, spec.splits, pool, is_narrowed
     )

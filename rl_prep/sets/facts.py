@@ -40,6 +40,29 @@ def reduced(episodes: Episodes, column: Stream, how: str, component: int | None 
     return np.ma.array(result, mask=~present & (how != "sum"))
 
 
+class _Rounding(Stream):
+    """How far each value of a float column may be from the decimal that was meant. Whole numbers are exact."""
+
+    def __init__(self, column: Stream) -> None:
+        self.name, self.dtype, self.filler, self._column = column.name, np.dtype(np.float64), column.filler, column
+        # The floor covers the rounding of the sum itself.
+        self._share = 2.0**-8 if column.is_bfloat16 else max(float(np.finfo(column.dtype).eps) / 2, 1e-13)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._column.shape
+
+    def read(self, rows: Array, out: Array) -> None:
+        values = self._column.take(rows).astype(np.float64)
+        out[...] = np.where(np.isfinite(values) & (values != np.rint(values)), np.abs(values) * self._share, 0)
+
+
+def rounding(episodes: Episodes, column: Stream, how: str, component: int | None = None) -> Array | float:
+    """The error of what `reduced` gives. With it, three rewards of 0.1 add up to 0.3."""
+    is_exact = column.dtype.kind != "f" or how not in ("sum", "mean")
+    return 0 if is_exact else np.asarray(reduced(episodes, _Rounding(column), how, component))
+
+
 def returns(chosen: EpisodeSet) -> Array | None:
     reward = chosen.roles.get("reward")
     return None if reward is None else np.asarray(reduced(chosen.episodes, chosen.columns[reward], "sum"))

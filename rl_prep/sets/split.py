@@ -1,22 +1,88 @@
-"""Holding out whole episodes for validation."""
+"""Holding out whole episodes for validation, and handing that on with the choice of episodes."""
 
-import math
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from rl_prep.core.arrays import Array
-from rl_prep.core.draws import bits, key
+from rl_prep.core.draws import Draws, bits, key
 from rl_prep.core.errors import OptionError
-from rl_prep.core.options import number
+from rl_prep.core.ids import Ids, parse_optional_ids
+from rl_prep.core.options import Options, option
+from rl_prep.disk.folder import Folder
+from rl_prep.disk.manifest import array_digest
+from rl_prep.disk.workspace import Workspace
+from rl_prep.sets.origins import episode_keys
+
+KEPT_FILE, VAL_FILE = "samples/episodes.npy", "samples/val-episodes.npy"
 
 
-def held_out(ids: Array, share: float, seed: int) -> Array:
-    """The sorted ids of the validation episodes. They depend only on the seed and on which ids there are."""
-    if number("--val", share, 0, 1) == 1:
-        raise OptionError("--val is the share of episodes to hold out, so it must be below 1.")
-    if share == 0:
-        return ids[:0]
-    if len(ids) < 2:
+@dataclass(frozen=True, kw_only=True)
+class Holdout(Options):
+    """A new split. With neither option, the input's own stands."""
+
+    val: float | None = option(
+        None, "The share of episodes to hold out. Default: the input's split, else 0.", float, low=0, high=1
+    )
+    val_episodes: Ids | None = option(
+        None, "The ids to hold out, such as 3,17-19.", parse=parse_optional_ids, metavar="IDS", since=3
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.val == 1:
+            raise OptionError("--val is the share of episodes to hold out, so it must be below 1.")
+        if self.val is not None and self.val_episodes is not None:
+            raise OptionError("--val and --val-episodes each make a split. Give one of them.")
+
+    @property
+    def flag(self) -> str | None:
+        """The one that was given."""
+        return "--val" if self.val is not None else None if self.val_episodes is None else "--val-episodes"
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The ids that a folder keeps, or None for all, and those of them that it holds out."""
+
+    kept: Array | None = None
+    val: Array = field(default_factory=lambda: np.empty(0, np.int64))
+
+    @staticmethod
+    def of(folder: Folder) -> "Selection":
+        kept, val = (np.array(folder.array(name)) if name in folder.manifest.files else None for name in _FILES)
+        return Selection(kept) if val is None else Selection(kept, val)
+
+    def _arrays(self) -> dict[str, Array]:
+        arrays = zip(_FILES, (self.kept, self.val), strict=True)
+        return {name: ids for name, ids in arrays if ids is not None and len(ids)}
+
+    @property
+    def key(self) -> list[object]:
+        """For a job's key. It is empty where there is nothing to hand on."""
+        return [[name, array_digest(ids)] for name, ids in self._arrays().items()]
+
+    def save(self, space: Workspace) -> None:
+        for name, ids in self._arrays().items():
+            space.save(name, ids)
+
+
+_FILES = (KEPT_FILE, VAL_FILE)
+
+
+def held_out(origins: Array, share: float, seed: int) -> Array:
+    """The sorted ids of the validation episodes, among those of this table of origins.
+
+    Each part holds out what it would alone, so more parts never take an episode from training. One that is too small
+    for the share does so only by luck, and the luckiest does where none would.
+    """
+    if len(origins) < 2:
         raise OptionError("--val needs at least two episodes, and the store has one. Use --val 0, or fetch more.")
-    wanted = min(max(math.floor(share * len(ids) + 0.5), 1), len(ids) - 1)
-    return np.sort(ids[np.argsort(bits(key(seed, "split"), ids))[:wanted]])
+    _, parts, sizes = np.unique(origins["part"], return_inverse=True, return_counts=True)
+    ranked = origins[np.lexsort((bits(key(seed, "split"), origins["part_episode"]), parts))]
+    firsts, due = np.cumsum(sizes) - sizes, share * sizes
+    luck = Draws(seed, 0, episode_keys(ranked[firsts], "recording")).uniform("small part") / due
+    wanted = np.where(due < 1, luck < 1, np.minimum(np.floor(due + 0.5), sizes - 1))
+    if not wanted.any():
+        wanted[luck.argmin()] = 1
+    return np.sort(ranked["id"][np.arange(len(ranked)) < np.repeat(firsts + wanted, sizes)])

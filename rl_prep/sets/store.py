@@ -1,9 +1,12 @@
 """Opening a store, compact shards, or the store behind a dataset, as an episode set."""
 
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+
+import msgspec
+import numpy as np
 
 from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.errors import FolderError
@@ -17,21 +20,79 @@ from rl_prep.disk.manifest import (
     BatchSpec,
     CompactManifest,
     DatasetManifest,
+    Manifest,
     Parent,
     ReadyMadeManifest,
     StoreManifest,
+    contents,
+    digest,
     parents_of,
 )
-from rl_prep.disk.specs import StoreSpec
-from rl_prep.sets.merged import merged_set
+from rl_prep.disk.specs import Earlier, MergeSpec, StoreSpec
+from rl_prep.sets.joining import merged_set
+from rl_prep.sets.origins import ORIGINS_FILE, Origins
+from rl_prep.sets.split import Selection
 
 
 @dataclass(frozen=True)
 class Store:
+    """The stores that it points to are opened when they are first needed."""
+
     folder: Folder
+    link: Parent  # what tells this state of the folder from others; its path is not used
     spec: StoreSpec  # its columns and cameras are only those in its own folder
-    set: EpisodeSet
-    parents: Sequence["Store"] = ()
+    pointers: list[Parent]
+    merge: MergeSpec | None
+    selection: Selection  # that of the folder that was named, which may be a dataset
+
+    @cached_property
+    def parents(self) -> list["Store"]:
+        return [open_parent(self.folder.path, self.folder.manifest, pointer) for pointer in self.pointers]
+
+    @property
+    def lineage(self) -> list["Store"]:
+        """This store and all that it reads, each before its parents, in the order of the episodes."""
+        found, waiting = [], [self]
+        while waiting:
+            found.append(waiting.pop())
+            waiting += reversed(found[-1].parents)
+        return found
+
+    @cached_property
+    def set(self) -> EpisodeSet:
+        """All its episodes, also those that the selection leaves out."""
+        if not self.pointers:
+            return open_set(self.folder, self.spec)
+        parents = [parent.set for parent in self.parents]
+        if not self.merge:
+            columns = {**parents[0].columns, **_columns(self.folder, self.spec)}
+            return replace(parents[0], columns=columns, roles=self.spec.roles)
+        return merged_set(parents, self.merge, self.spec, self.origins.table if self.merge.is_flat else None)
+
+    @property
+    def chosen(self) -> EpisodeSet:
+        kept = self.selection.kept
+        return self.set if kept is None else self.set.where(np.isin(self.set.episodes.ids, kept))
+
+    @cached_property
+    def origins(self) -> Origins:
+        manifest = self.folder.manifest
+        if ORIGINS_FILE in manifest.files:
+            names = manifest.sources if isinstance(manifest, CompactManifest) else self.merge and self.merge.sources
+            table = self.folder.array(ORIGINS_FILE)[: self.spec.episodes]
+            return Origins(names or [], table, Path(os.path.abspath(self.folder.path)))
+        if not self.pointers:
+            return Origins.first_held(self.folder, self.spec.fingerprint, self.set.episodes.ids)
+        if not self.merge:
+            return self.parents[0].origins
+        # A merge of format version 2 keeps the split that it always had, which is that of one store.
+        leaves = [store.origins for store in self.lineage if not store.pointers]
+        return Origins.joined(leaves, [0] * len(leaves)).as_one_part(self.spec.fingerprint, self.set.episodes.ids)
+
+    @property
+    def format_version(self) -> int:
+        """That of a store which is made from this one, and takes over its selection."""
+        return 3 if self.selection.key else self.folder.manifest.format_version
 
     @property
     def batches(self) -> BatchSpec:
@@ -41,18 +102,36 @@ class Store:
     @property
     def paths(self) -> list[Path]:
         """Every folder that it reads."""
-        return [self.folder.path, *(path for parent in self.parents for path in parent.paths)]
+        return [store.folder.path for store in self.lineage]
 
     def pointer(self, out: Path) -> Parent:
         """How the folder `out` refers to this store."""
-        return Parent(os.path.relpath(self.folder.path.resolve(), out.resolve()), self.folder.manifest.checksum)
+        path = os.path.relpath(self.folder.path.resolve(), out.resolve())
+        return Parent(path, self.link.checksum, self.link.contents or contents(self.folder.manifest))
+
+    def as_it_was(self, earlier: Earlier, link: Parent) -> "Store":
+        """A merged store before its later parents were added."""
+        assert self.merge
+        counts = {name: value for name, value in msgspec.structs.asdict(earlier).items() if name != "parents"}
+        spec, merge = msgspec.structs.replace(self.spec, **counts), self.merge.first(earlier.parents)
+        merge.sources = merge.sources[: self.origins.table["source"][: earlier.episodes].max() + 1]
+        return Store(self.folder, link, spec, self.pointers[: earlier.parents], merge, self.selection)
 
 
 def parent_path(path: Path, parent: Parent) -> Path:
     return Path(os.path.normpath(path.resolve() / parent.path))
 
 
-def open_parent(path: Path, parent: Parent) -> Folder:
+def _was_derived_from(child: Manifest, store: Store) -> bool:
+    """A pointer of format version 2 has no `contents`. But a derived store's fingerprint is made of its parent's."""
+    if not isinstance(child, StoreManifest) or child.merge or not isinstance(store.folder.manifest, StoreManifest):
+        return False
+    spec = msgspec.structs.replace(child.store, fingerprint=store.spec.fingerprint)
+    return not store.pointers and child.store.fingerprint == digest([spec.without_descriptions(), child.files])
+
+
+def open_parent(path: Path, child: Manifest, parent: Parent) -> Store:
+    """The store that the folder at `path` points to. It may have been written again, as long as it has those rows."""
     target = parent_path(path, parent)
     if not target.exists():
         raise FolderError(
@@ -60,11 +139,18 @@ def open_parent(path: Path, parent: Parent) -> Folder:
             f"{path.name} again."
         )
     folder = Folder(target)
-    if folder.manifest.checksum != parent.checksum:
-        raise FolderError(
-            f"The store {target} has changed since {path} was made from it. Make that again, with --overwrite."
-        )
-    return folder
+    if isinstance(folder.manifest, StoreManifest | CompactManifest):
+        store = find_store(folder)
+        if folder.manifest.checksum == parent.checksum or contents(folder.manifest) == parent.contents:
+            return store
+        for earlier in store.merge.earlier if store.merge else ():
+            if earlier.fingerprint == parent.contents:
+                return store.as_it_was(earlier, parent)
+        if not parent.contents and _was_derived_from(child, store):
+            return store
+    raise FolderError(
+        f"The store {target} has changed since {path} was made from it. Make that again, with --overwrite."
+    )
 
 
 def _columns(files: ListedFiles, spec: StoreSpec) -> dict[str, Stream]:
@@ -77,25 +163,27 @@ def open_set(files: ListedFiles, spec: StoreSpec) -> EpisodeSet:
     return EpisodeSet(episodes, spec.rows, _columns(files, spec), cameras, spec.roles, spec.fps, spec.state)
 
 
-def open_store(folder: Folder) -> Store:
+def find_store(folder: Folder) -> Store:
+    """Without opening the stores that it points to."""
     manifest = folder.manifest
     if isinstance(manifest, ReadyMadeManifest):
         raise FolderError(
             f"{folder.path} holds ready-made shards, which are only finished batches. Use the store or dataset that "
             "they came from, or make shards with --compact."
         )
-    parents = [open_store(open_parent(folder.path, parent)) for parent in parents_of(manifest)]
+    pointers, selection = parents_of(manifest), Selection.of(folder)
     if isinstance(manifest, DatasetManifest):
-        return parents[0]
-    spec = manifest.store
-    if not parents:
-        return Store(folder, spec, open_set(folder, spec))
-    if isinstance(manifest, StoreManifest) and manifest.merge:
-        return Store(folder, spec, merged_set([parent.set for parent in parents], manifest.merge, spec), parents)
-    inherited = parents[0].set
-    return Store(
-        folder,
-        spec,
-        replace(inherited, columns={**inherited.columns, **_columns(folder, spec)}, roles=spec.roles),
-        parents,
-    )
+        return replace(open_parent(folder.path, manifest, pointers[0]), selection=selection)
+    merge = manifest.merge if isinstance(manifest, StoreManifest) else None
+    return Store(folder, Parent("", manifest.checksum), manifest.store, pointers, merge, selection)
+
+
+def opened(store: Store) -> Store:
+    """With all that it reads. The parents come first, since a chain can be longer than Python's stack is deep."""
+    for own in reversed(store.lineage):
+        _ = own.set
+    return store
+
+
+def open_store(folder: Folder) -> Store:
+    return opened(find_store(folder))

@@ -12,7 +12,7 @@ from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.errors import OptionError
 from rl_prep.core.messages import count, listing
 from rl_prep.core.streams import Stream
-from rl_prep.sets.facts import REDUCTIONS, reduced, returns
+from rl_prep.sets.facts import REDUCTIONS, reduced, returns, rounding
 
 _OPERATORS = {"==": operator.eq, "=": operator.eq, "!=": operator.ne, "<=": operator.le, ">=": operator.ge}
 _OPERATORS |= {"<": operator.lt, ">": operator.gt}
@@ -45,18 +45,19 @@ def _column(chosen: EpisodeSet, how: str, text: str) -> tuple[Stream, int | None
     return column, component
 
 
-def _facts(chosen: EpisodeSet, test: re.Match[str]) -> tuple[Array, Stream | None]:
+def _facts(chosen: EpisodeSet, test: re.Match[str]) -> tuple[Array, Array | float, Stream | None]:
+    """Each episode's fact, how far rounding may have moved it, and the column that the test names."""
     fact, episodes = test["fact"].lower(), chosen.episodes
     if test["column"] and fact in REDUCTIONS:
         column, component = _column(chosen, fact, test["column"])
-        return reduced(episodes, column, fact, component), column
+        return reduced(episodes, column, fact, component), rounding(episodes, column, fact, component), column
     if not test["column"] and fact in ("length", "terminal"):
-        return episodes.lengths if fact == "length" else episodes.terminal, None
+        return episodes.lengths if fact == "length" else episodes.terminal, 0, None
     if test["column"] or fact != "return":
         raise OptionError(f"--where {test[0]!r} names no fact. {_FORM}")
     if (found := returns(chosen)) is None:
         raise OptionError(f"--where {test[0]!r} needs rewards, and the store has none. Use sum(COLUMN).")
-    return found, None
+    return found, rounding(episodes, chosen.columns[chosen.roles["reward"]], "sum"), None
 
 
 def _codes(test: re.Match[str], column: Stream, text: str) -> list[int]:
@@ -80,10 +81,13 @@ def holds(chosen: EpisodeSet, text: str) -> Array:
     """For each episode, whether it passes the test. One whose fact is NaN, or that has no real row, never does."""
     if not (test := _TEST.fullmatch(text)):
         raise OptionError(f"Cannot read --where {text!r}. {_FORM}")
-    (facts, column), quoted = _facts(chosen, test), _unquoted(test["value"])
+    (facts, slack, column), quoted = _facts(chosen, test), _unquoted(test["value"])
     if quoted is not None and column is not None:
         passed = np.isin(facts, _codes(test, column, quoted), invert=test["operator"] == "!=")
     else:
         # A Python number takes the column's own precision, in which a reward of 0.1 equals 0.1.
-        passed = _OPERATORS[test["operator"]](np.asarray(facts), _number(test))
+        values, number = np.asarray(facts), _number(test)
+        if np.any(slack):
+            values = np.where(np.isclose(values, number, rtol=0, atol=slack), number, values)
+        passed = _OPERATORS[test["operator"]](values, number)
     return np.asarray(passed & ~np.ma.getmaskarray(facts) & ~np.isnan(np.asarray(facts)))

@@ -22,6 +22,7 @@ from rl_prep.jobs.job import Job, Task
 from rl_prep.loading.batcher import Batcher
 from rl_prep.recipes.base import Samples
 from rl_prep.sets.dataset import Dataset
+from rl_prep.sets.origins import ORIGINS_FILE
 from rl_prep.shards.decoding import decode_cameras
 from rl_prep.shards.jpeg import bytes_a_frame, fits_jpeg
 from rl_prep.shards.request import Request
@@ -141,17 +142,23 @@ def write_compact(job: Job, engine: Engine, request: Request, batchers: Mapping[
         rows=len(request.rows),
         columns=_write_columns(job, engine, request, columns),
         cameras=cameras,
+        fps=dataset.set.fps,
     )
+    origins = dataset.store.origins
+    job.space.save(ORIGINS_FILE, kept := origins.of(episodes.ids))
+    # An older reader would split several parts as one, and measure a given scaling afresh.
+    is_new = len(np.unique(kept["part"])) > 1 or dataset.measures.is_given
     return CompactManifest(
         format_version=max(
             store.format_version,
             request.batches.format_version,
             dataset.recipe.format_version,
-            1 + (dataset.is_narrowed or bool(jpeg_sizes)),
+            3 if is_new else 1 + (dataset.is_narrowed or bool(jpeg_sizes)),
         ),
         source=dataset.store.folder.manifest.source,
         options=request.options.saved(),
         batches=request.batches,
         store=store,
+        sources=list(origins.names),
         selection=dataset.save(job.space, {split: batcher.samples for split, batcher in batchers.items()}, packed=True),
     )

@@ -16,10 +16,11 @@ from rl_prep.core.options import (
     parse_crop,
     parse_resize,
 )
+from rl_prep.sets.split import Holdout
 
 
 @dataclass(frozen=True, kw_only=True)
-class ShardOptions(RunOptions):
+class ShardOptions(RunOptions, Holdout):
     compact: bool = option(False, "Keep each frame once, as uint8, for rl_prep.Loader, instead of finished batches.")
     batch_size: int | None = option(None, "Samples in a batch. Default: 32.", int, low=1)
     resize: int | str | Sequence[int] | None = option(
@@ -40,7 +41,7 @@ class ShardOptions(RunOptions):
         None, "Whether a sample's keys share one crop and shift. Default: sample, they do.", choices=DRAWS_PER, since=2
     )
     normalize: str | None = option(
-        None, "The range of the pixels. Default: symmetric, -1 to 1.", choices=NORMALIZATIONS
+        None, "The range of the pixels. Default: symmetric, -1 to 1; with --keys lerobot, unit.", choices=NORMALIZATIONS
     )
     dtype: str | None = option(
         None, "The type of the pixels; uint8 is not normalized. Default: float32.", choices=DTYPES
@@ -57,9 +58,6 @@ class ShardOptions(RunOptions):
     shuffle: bool = option(True, "Shuffle the training split.")
     context: int | None = option(
         None, "Frames before the target of a window or a critic sample. Default for a store: 9.", int, low=0
-    )
-    val: float | None = option(
-        None, "For a store: the share of episodes to hold out. Default: 0.", float, low=0, high=1
     )
 
     def __post_init__(self) -> None:

@@ -18,9 +18,9 @@ from rl_prep.shards.options import ShardOptions
 def _open(path: Path, options: ShardOptions) -> Dataset:
     dataset = open_dataset(path)
     if isinstance(dataset.folder.manifest, StoreManifest):
-        dataset = dataset.with_split(options.val or 0.0, options.seed if options.val else 0)
-    elif options.val is not None:
-        raise OptionError(f"{path} already has its split. Give --val to its build command instead.")
+        dataset = dataset.split_as(options, options.seed if options.val else 0)
+    elif options.flag:
+        raise OptionError(f"{path} already has its split. Give {options.flag} to its build command instead.")
     return dataset if options.context is None else dataset.with_recipe(dataset.recipe.with_context(options.context))
 
 
@@ -30,7 +30,7 @@ class Request:
         resize = None if options.resize is None else parse_resize(options.resize)
         self.dataset = _open(path, options).resized(resize, options.fit)
         self.rows = self.dataset.set.episodes.rows()
-        remembered = self.dataset.store.batches
+        remembered = self.dataset.batches
         self.cropping = remembered_cropping(self.dataset).overridden(options.crop, options.shift, options.draw_per)
         self.batches = BatchSpec(
             batch_size=options.batch_size or remembered.batch_size,

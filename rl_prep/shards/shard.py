@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_prep.core.options import StrPath, as_path
-from rl_prep.disk.manifest import digest
+from rl_prep.disk.manifest import StoreManifest, digest
 from rl_prep.jobs.engine import open_engine
 from rl_prep.jobs.job import check_output, start_job
 from rl_prep.loading.batcher import Batcher
@@ -21,12 +21,15 @@ def shard(path: StrPath, out: StrPath, **options: Any) -> Path:
     """
     chosen, out = ShardOptions.of(options), as_path("out", out)
     request = Request(as_path("path", path), chosen)
-    dataset, source = request.dataset, request.dataset.store.folder
+    dataset, is_built = request.dataset, not isinstance(request.dataset.folder.manifest, StoreManifest)
     check_output(out, [dataset.folder.path, *dataset.store.paths])
     # Making the batchers refuses whatever could not be loaded.
     batchers = {split: Batcher(dataset, split, request.normalizer, request.cropping) for split in dataset.splits}
-    key = digest(["shard", dataset.fingerprint, source.manifest.checksum, chosen.changed()])
-    with open_engine(chosen) as engine, start_job(out, key, chosen.overwrite) as job:
+    if not is_built:
+        dataset.check_finite()
+    decisions = [dataset.recipe.decisions] if is_built and dataset.recipe.decisions else []
+    key = digest(["shard", dataset.fingerprint, dataset.store.link.checksum, chosen.changed(), *decisions])
+    with open_engine(chosen) as engine, start_job(out, key, chosen.overwrite, "shard") as job:
         if job:
             dataset.save_scaling(job.space)
             job.finish((write_compact if chosen.compact else write_ready_made)(job, engine, request, batchers))

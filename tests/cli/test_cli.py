@@ -27,9 +27,7 @@ assert not {"torch", "datasets", "pyarrow", "av", "h5py", "huggingface_hub"} & s
 
 
 def test_recipes_import_neither_torch_nor_a_reader():
-    script = (
-        "import sys, rl_prep.recipes.goal_samples, rl_prep.recipes.critic, rl_prep.recipes.windows; print(*sys.modules)"
-    )
+    script = "import sys, rl_prep.recipes.goals, rl_prep.recipes.critic, rl_prep.recipes.windows; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not [name for name in modules if name.startswith(("torch", "rl_prep.sources", "rl_prep.disk", "PIL"))]
 

@@ -1,6 +1,7 @@
 """What inspect finds in numbers, in choices and in merges, and how it reads."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -66,12 +67,13 @@ def test_a_copy_is_found_in_a_source_of_another_alignment(tmp_path):
 
 def test_a_copy_is_found_behind_another_codec(tmp_path):
     episodes = make_episodes((6, 7, 8))
-    parts = {"video": (episodes[:2], "h264"), "images": (episodes[1:], None)}
+    copy = {name: getattr(episodes[1], name) for name in ("steps", "states", "frames", "actions", "rewards", "flags")}
+    parts = {"video": (episodes[:2], "h264"), "images": ([SimpleNamespace(id=0, **copy), episodes[2]], None)}
     stores = [
         fetch(write_lerobot(tmp_path / f"{name}-source", own, codec=codec), tmp_path / name)
         for name, (own, codec) in parts.items()
     ]
-    assert found(inspect(merge(stores, tmp_path / "both")))["duplicate"]["episodes"] == [1, 3]
+    assert found(inspect(merge(stores, tmp_path / "both")))["duplicate"]["episodes"] == [1, 2]
 
 
 def test_an_episode_whose_camera_moves_is_not_still(tmp_path):

@@ -53,7 +53,7 @@ def test_the_user_and_the_format_stand_with_a_warning_and_a_finding(tmp_path, sa
 
 @pytest.mark.parametrize("rows", [walk(steps=8), walk(delay=1)], ids=["few rows", "a slow motor"])
 def test_without_clear_evidence_there_is_a_question(rows, tmp_path):
-    with pytest.raises(RlPrepError, match=r"(?s)from: .*into: .*--alignment from.*--alignment into"):
+    with pytest.raises(RlPrepError, match=r"(?s)from: .*into: .*alignment.{1,2}from.*alignment.{1,2}into"):
         fetch(save_table(tmp_path / "t.parquet", rows), tmp_path / "store")
 
 

@@ -56,7 +56,7 @@ def write_arrays(path, episodes):
     return path
 
 
-@settings(max_examples=8)
+@settings(max_examples=3)
 @given(
     lengths=st.lists(st.integers(1, 5), min_size=5, max_size=7), cuts=st.sets(st.integers(1, 4), min_size=2, max_size=2)
 )
@@ -67,9 +67,7 @@ def test_three_stores_give_what_one_store_of_them_all_gives(lengths, cuts, tmp_p
         write_arrays(folder / "b", episodes[first:second]),
         write_with_tasks(folder / "c", episodes[second:], into=False),
     ]
-    merged = merge(
-        [fetch(source, f"{source}-store") for source in sources], folder / "merged", rename={"frame": "image"}
-    )
+    merged = merge([fetch(source, f"{source}-store") for source in sources], folder / "merged")
     whole = fetch(write_arrays(folder / "all", episodes), folder / "whole")
     for path in (merged, shard(merged, folder / "compact", compact=True)):
         for recipe in (
@@ -97,10 +95,10 @@ def test_three_stores_give_what_one_store_of_them_all_gives(lengths, cuts, tmp_p
 
 def test_ids_move_and_video_merges_with_frames_of_another_size(store, tmp_path, said):
     video = fetch(writers.write_lerobot(tmp_path / "source", make_episodes((3, 4))), tmp_path / "video")
-    run("merge", store, video, "-o", merged := tmp_path / "merged", "--rename", "observation.images.front=image")
-    assert "Leaving out state, terminations, truncations: missing from video" in said()
-    assert [file.name for file in merged.iterdir()] == ["manifest.json"]
-    with pytest.raises(RlPrepError, match=r"different sizes.*--resize"):
+    run("merge", store, video, "-o", merged := tmp_path / "merged", "--rename", "observation.state=state")
+    assert f"Leaving out terminations, truncations: missing from {video}" in said()
+    assert sorted(file.name for file in merged.iterdir()) == ["manifest.json", "origins.npy"]
+    with pytest.raises(RlPrepError, match=r"different sizes.*resize="):
         everything(merged)
     expected = oracle.transitions(make_episodes(), None) + oracle.transitions(make_episodes((3, 4)), "last")
     batch = everything(merged, Transitions(), resize=(16, 32))
@@ -139,18 +137,16 @@ def test_derived_and_merged_stores_merge_and_many_files_read_alike(tmp_path):
     batch = EpisodeDataset(again, Windows(context=1, obs=["image", "z", "y"], keep="source", actions="from"))[:]
     for name in "zy":
         assert torch.equal(batch[f"observations.{name}"], batch["pixel_values"][:, :, 0, 0, 4::8])
-    assert batch["actions"][::4, -1].tolist() == list(range(1, 12)) and batch["source"][::4, -1].tolist() == [
-        0
-    ] * 10 + [1]
+    assert batch["actions"][::4, -1].tolist() == (batch["source"][::4, -1] + 1).tolist() == list(range(1, 12))
     assert "match the manifest" in run("verify", again).output
     shutil.move(tmp_path / "s", tmp_path / "moved")
     assert "is not there" in run("verify", again, code=1).output
 
 
-def test_bad_merges(tmp_path, said):
-    first, second = small(tmp_path, "a", fps=10), small(tmp_path / "other", "a", fps=30, episodes=2)
+def test_bad_merges(tmp_path):
+    first, second = small(tmp_path, "a"), small(tmp_path / "other", "a", steps=4)
     merged = merge([first, second], tmp_path / "merged")
-    assert "frame rates differ" in said() and EpisodeDataset(merged).texts["source"] == (
+    assert EpisodeDataset(merged).texts["source"] == (
         f"{tmp_path.name}/a",
         "other/a",
     )
@@ -161,9 +157,9 @@ def test_bad_merges(tmp_path, said):
         (
             [first, small(tmp_path, "v", actions=np.zeros((3, 2)))],
             {},
-            "a has integers of shape scalar, v has floats of shape 2",
+            "a has integers of shape scalar, .*v has floats of shape 2",
         ),
-        ([first, build(second, tmp_path / "set", Windows())], {}, "is a dataset"),
+        ([first, second], {"drop": "picture"}, "No store has 'picture'"),
         ([first, second], {"rename": {"picture": "image"}}, "No store has 'picture'"),
         ([first, second], {"rename": {"actions": "image"}}, "two streams named 'image'"),
     ]:

@@ -139,10 +139,11 @@ def test_many_values_are_sampled_for_quantiles_alone(tmp_path, monkeypatch):
     assert EpisodeDataset(folder).statistics["state"]["q50"] == found["q50"]
 
 
-def test_flat_and_missing_values_are_named(tmp_path, said):
+def test_flat_values_and_those_missing_from_a_kept_column_are_named(tmp_path, said):
     values = np.array([[1, 5, np.nan], [np.inf, 5.00001, np.nan], [3, 5, np.nan]])
-    folder = build(one_column(tmp_path, values), tmp_path / "set", Windows(0, scale="state=minmax"))
-    entry = json.loads((folder / "scaling.json").read_text())["observations"]
+    store = make_store(tmp_path, [{"observations": [0.0, 1, 2], "force": values, "actions": [0, 0]}])
+    folder = build(store, tmp_path / "set", Windows(0, keep="force", scale="force=minmax"))
+    entry = json.loads((folder / "scaling.json").read_text())["force"]
     assert (entry["center"], entry["spread"]) == (pytest.approx([2, 5.000005, 0]), [1, 1, 1])
     assert "dimension 1, 2" in said() and "4 NaN or infinite values" in said()
 
@@ -201,7 +202,7 @@ def test_scaling_is_applied_undone_and_saved(plain, scaled, tmp_path):
         (lambda: scaling.apply("reward", raw), "not scaled"),
         (lambda: scaling.apply("action", raw[:, :1]), "must end with"),
         (lambda: scaling.save(plain), "another folder"),
-        (lambda: Scaling.load(plain), "--scale"),
+        (lambda: Scaling.load(plain), "built with `scale`"),
         (lambda: Scaling.load(tmp_path / "bad.json"), "damaged"),
     ]:
         with pytest.raises(RlPrepError, match=message):

@@ -64,7 +64,7 @@ def test_the_saving_and_the_error_that_are_printed_are_true(doom, tmp_path, said
 
 def test_the_refusal_of_raw_shards_gives_the_size_as_jpeg(doom, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path, real=shutil.disk_usage: real(path)._replace(free=1_500_000))
-    with pytest.raises(RlPrepError, match=r"needs 2\.1 MB.*With --codec jpeg, which is lossy") as refusal:
+    with pytest.raises(RlPrepError, match=r"needs 2\.1 MB.*With codec='jpeg', which is lossy") as refusal:
         shard(doom, tmp_path / "out", compact=True, resize=(60, 80))
     out = shard(doom, tmp_path / "out", compact=True, codec="jpeg", resize=(60, 80))
     foretold = float(re.search(r"about ([\d.]+) kB", str(refusal.value))[1]) * 1000
@@ -92,8 +92,8 @@ def test_grey_frames_stay_grey_and_four_channels_stay_raw(tmp_path, said):
 
 def test_options_that_cannot_apply_are_refused(store, tmp_path):
     for source, options, message in [
-        (store, {"codec": "jpeg"}, "needs --compact"),
-        (store, {"compact": True, "quality": 90}, "needs --codec jpeg"),
+        (store, {"codec": "jpeg"}, "needs compact=True"),
+        (store, {"compact": True, "quality": 90}, "needs codec='jpeg'"),
         (store, {"compact": True, "codec": "jpeg", "quality": 101}, "100"),
         (noise(tmp_path, image=4), {"compact": True, "codec": "jpeg"}, "grey or RGB"),
     ]:

@@ -115,7 +115,7 @@ def test_the_size_is_told_first_and_refused_if_it_cannot_fit(doom, tmp_path, sai
     assert "Size: 73.3 MB for 149 samples, and 1.8 MB of decoded frames" in said()
     assert sum(map(len, contents(out).values())) == pytest.approx(73.3e6, rel=0.002)
     monkeypatch.setattr(shutil, "disk_usage", lambda path, real=shutil.disk_usage: real(path)._replace(free=74_000_000))
-    with pytest.raises(RlPrepError, match=r"would not fit.*With --compact it would take 1\.8 MB"):
+    with pytest.raises(RlPrepError, match=r"would not fit.*With compact=True it would take 1\.8 MB"):
         shard(doom, tmp_path / "other", resize=64)
     assert not (tmp_path / "other").exists()
 
@@ -145,9 +145,9 @@ def test_the_loader_only_reorders_ready_made_batches(store, tmp_path):
         {"weights": [1] * 33},
         {"sample_by": "episode"},
     ):
-        with pytest.raises(RlPrepError, match="--compact"):
+        with pytest.raises(RlPrepError, match="compact=True"):
             Loader(ready, **options)
-    with pytest.raises(RlPrepError, match="--compact"):
+    with pytest.raises(RlPrepError, match="compact=True"):
         EpisodeDataset(ready)
 
 

@@ -1,0 +1,238 @@
+"""Joining episode sets: which of their streams are the same one, and laying those end to end."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+
+import numpy as np
+
+from rl_prep.core.arrays import Array
+from rl_prep.core.episode_set import EpisodeSet, column_chunks
+from rl_prep.core.episodes import Episodes
+from rl_prep.core.errors import DataError
+from rl_prep.core.messages import count, listing, shape_text
+from rl_prep.core.ranges import Parts
+from rl_prep.core.streams import Chain, InMemory, Stream
+from rl_prep.disk.camera import Camera
+from rl_prep.disk.column import Column
+from rl_prep.disk.specs import MergeSpec, StoreSpec
+
+SOURCE, SOURCE_EPISODE = "source", "source_episode"
+SAME_RATE = 1.01  # so that 29.97 steps a second go with 30
+
+
+class _Mismatch(Exception):
+    """Why some streams cannot be one."""
+
+
+@dataclass
+class Matching:
+    """Each list has an entry for each of the stores, which go by labels."""
+
+    stores: Mapping[str, EpisodeSet]
+    rename: Mapping[str, str]
+    streams: dict[str, list[str | None]] = field(default_factory=dict)  # as in `MergeSpec`, and so are the next two
+    dimensions: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    places: dict[str, list[tuple[int, ...]]] = field(default_factory=dict)
+    roles: dict[str, str] = field(default_factory=dict)
+    unmatched: dict[str, str] = field(default_factory=dict)  # with the reason
+    needed: list[str] = field(default_factory=list)  # those of them that batches hold unasked
+
+    def match(self, drop: Collection[str]) -> None:
+        """Actions, rewards, terminals and lone cameras go together whatever they are called, and others by name."""
+        sets = list(self.stores.values())
+        free = [[name for name in own.streams if not {name, self._named(name)} & set(drop)] for own in sets]
+        for role in ("action", "reward", "terminal"):
+            own = [one.roles.get(role) for one in sets]
+            own = [name if name in left else None for name, left in zip(own, free, strict=True)]
+            if any(own) and (name := self._join(own, free, role)) in self.streams:
+                self.roles[role] = name
+        cameras = [[name for name in left if name in own.cameras] for own, left in zip(sets, free, strict=True)]
+        if all(len(names) == 1 for names in cameras):
+            self._join([names[0] for names in cameras], free)
+        by_name = [{self._named(name): name for name in left} for left in free]
+        for name in dict.fromkeys(name for names in by_name for name in names):
+            self._join([names.get(name) for names in by_name], free)
+
+    def _named(self, name: str) -> str:
+        return self.rename.get(name, name)
+
+    def _join(self, own: list[str | None], free: list[list[str]], role: str | None = None) -> str:
+        name, sets = self._named(next(filter(None, own))), list(self.stores.values())
+        for part, left in zip(own, free, strict=True):
+            left[:] = [other for other in left if other != part]
+        try:
+            if name in self.streams or name in (SOURCE, SOURCE_EPISODE):
+                raise _Mismatch("the merge has another stream of that name, so keep it with --rename")
+            present = {label: part for label, part in zip(self.stores, own, strict=True) if part}
+            # A store without terminals inside its episodes has none set.
+            if role != "terminal" and (lacking := [label for label in self.stores if label not in present]):
+                raise _Mismatch(
+                    f"missing from {listing(lacking, 3)}" + ", or under a name that needs --rename" * (not role)
+                )
+            self._line_up(name, present, role == "action")
+            self.streams[name] = own
+        except _Mismatch as reason:
+            self.unmatched[name] = str(reason)
+            if role or any(
+                part and (part in one.cameras or part == one.state) for part, one in zip(own, sets, strict=True)
+            ):
+                self.needed.append(name)
+        return name
+
+    def _line_up(self, name: str, own: Mapping[str, str], is_action: bool) -> None:
+        """Components go by their names where stores have such, and else by their places."""
+        streams = {label: self.stores[label].streams[part] for label, part in own.items()}
+        named = {
+            label: tuple(map(self._named, stream.dimensions))
+            for label, stream in streams.items()
+            if stream.dimensions and len(stream.shape) == 1
+        }
+        orders = list(dict.fromkeys(named.values()))
+        by_name = len(orders) > 1 and len(named) == len(streams)
+        forms = {_form(stream, is_action, sized=not by_name): label for label, stream in reversed(streams.items())}
+        if len(forms) > 1:
+            raise _Mismatch(listing(f"{label} has {form}" for form, label in reversed(forms.items())))
+        if len(orders) > 1:
+            self.dimensions[name] = united = self._united(own, named)
+            self.places[name] = [() if order == united else tuple(map(united.index, order)) for order in named.values()]
+            return
+        paddings = [stream.padding.astype(np.float64) for stream in streams.values() if not stream.is_camera]
+        if not all(np.allclose(padding, paddings[0], rtol=0.02, atol=0.02) for padding in paddings):
+            raise _Mismatch("the stores' values for a black frame differ, so different functions made them")
+        if orders:
+            self.dimensions[name] = orders[0]
+
+    def _united(self, own: Mapping[str, str], named: Mapping[str, tuple[str, ...]]) -> tuple[str, ...]:
+        first, everything = next(iter(named.values())), {name for order in named.values() for name in order}
+        is_clear = len(named) == len(own) and all(len(set(order)) == len(order) for order in named.values())
+        if is_clear and all(len(order) == len(everything) for order in named.values()):
+            return first
+        if is_clear and all(_is_multi_hot(self.stores[label], part) for label, part in own.items()):
+            return first if len(first) == len(everything) else tuple(sorted(everything))  # as `fetch` orders keys
+        orders = {named.get(label): label for label in own}
+        found = "; ".join(
+            f"{label} has {listing(order, 20) if order else 'no names'}" for order, label in orders.items()
+        )
+        raise _Mismatch(f"its components differ ({found}). Where two names mean the same, say so with --rename OLD=NEW")
+
+
+def _form(stream: Stream, is_action: bool, sized: bool) -> str:
+    """Streams can be joined where this is equal."""
+    if isinstance(stream, Camera):
+        return f"frames of {count(stream.channels, 'channel')}"
+    numbers = "numbers" if not is_action else "floats" if stream.dtype.kind == "f" else "integers"
+    return ("text" if stream.texts else numbers) + f" of shape {shape_text(stream.shape)}" * sized
+
+
+def _is_multi_hot(chosen: EpisodeSet, name: str) -> bool:
+    is_bytes = chosen.columns[name].dtype in (np.uint8, np.bool_)
+    return is_bytes and all(values.max(initial=0) <= 1 for _, values in column_chunks(chosen, name))
+
+
+def common_rate(rates: Sequence[float | None]) -> float | None:
+    """None unless all are known, and are the same."""
+    known = [rate for rate in rates if rate]
+    return known[0] if len(known) == len(rates) and max(known) <= min(known) * SAME_RATE else None
+
+
+class _PerEpisode(Stream):
+    def __init__(self, name: str, values: Array, stops: Array, texts: tuple[str, ...] = ()) -> None:
+        self.name, self.dtype, self.texts = name, values.dtype, texts
+        self._values, self._stops = values, stops
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return ()
+
+    def read(self, rows: Array, out: Array) -> None:
+        out[...] = np.where(rows < 0, 0, self._values[self._stops.searchsorted(rows, side="right")])
+
+
+class _Recoded(Stream):
+    """A column of text under the numbers of another list."""
+
+    def __init__(self, column: Stream, codes: Mapping[str, int]) -> None:
+        self.name, self.dtype, self.files, self._column = column.name, np.dtype(np.int64), column.files, column
+        self._codes = np.array([codes[text] for text in column.texts])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._column.shape
+
+    def read(self, rows: Array, out: Array) -> None:
+        own = self._column.take(rows).astype(np.int64)
+        if own.size and not 0 <= own.min() <= own.max() < len(self._codes):
+            raise DataError(
+                f"{self.name!r} has a number that stands for no text, so it cannot be merged. Repair its source."
+            )
+        out[...] = self._codes[own]
+        out[rows < 0] = 0
+
+
+class _Placed(Stream):
+    """A column of vectors whose components stand at other places, with zeros at the rest."""
+
+    def __init__(self, column: Stream, places: Sequence[int], width: int) -> None:
+        self.name, self.dtype, self.files, self.texts = column.name, column.dtype, column.files, column.texts
+        self._column, self._places, self._width = column, list(places), width
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self._width,)
+
+    def read(self, rows: Array, out: Array) -> None:
+        out[...] = 0
+        out[:, self._places] = self._column.take(rows)
+
+
+def _episodes(parents: Sequence[EpisodeSet], id_shifts: Sequence[int]) -> Episodes:
+    firsts, parts = Parts([parent.rows for parent in parents]).starts, []
+    for parent, first, shift in zip(parents, firsts, id_shifts, strict=False):
+        parts.append(replace(parent.episodes.moved(first), ids=parent.episodes.ids + shift))
+    return Episodes(*(np.concatenate([getattr(part, spec.name) for part in parts]) for spec in fields(Episodes)))
+
+
+def _column(name: str, columns: list[Stream], rows: list[int], merge: MergeSpec) -> Stream:
+    first = columns[0]
+    known, dimensions = set(first.texts), merge.dimensions.get(name, first.dimensions)
+    texts = first.texts + tuple(dict.fromkeys(text for column in columns for text in column.texts if text not in known))
+    codes = {text: code for code, text in enumerate(texts)}
+    parts = [column if column.texts == texts[: len(column.texts)] else _Recoded(column, codes) for column in columns]
+    for at, places in enumerate(merge.places.get(name, ())):
+        if places:
+            parts[at] = _Placed(parts[at], places, len(dimensions))
+    stored = [part for part in parts if isinstance(part, Column) and part.carrier == first.carrier]
+    joined: Stream
+    if len(stored) == len(parts):  # one table of files, so that a read does not go through each parent
+        joined = Column.joined(stored)
+    else:
+        joined = Chain(parts, rows, np.result_type(*{part.dtype for part in parts}))
+    joined.name, joined.texts, joined.dimensions = name, texts, dimensions
+    joined.filler = any(column.filler for column in columns)
+    joined.is_bfloat16 = all(column.is_bfloat16 for column in columns)
+    return joined
+
+
+def merged_set(parents: Sequence[EpisodeSet], merge: MergeSpec, spec: StoreSpec, origins: Array | None) -> EpisodeSet:
+    """Without a table of `origins`, each parent is a source."""
+    episodes, rows = _episodes(parents, merge.id_shifts), [parent.rows for parent in parents]
+    columns, cameras = {}, {}
+    for name, own in merge.streams.items():
+        pairs = list(zip(parents, own, strict=True))
+        if own[0] in parents[0].cameras:
+            cameras[name] = Camera.joined(name, [parent.cameras[str(part)] for parent, part in pairs], rows, episodes)
+            continue
+        parts = [
+            parent.columns[part] if part else InMemory(name, np.broadcast_to(False, (parent.rows,)))
+            for parent, part in pairs
+        ]
+        columns[name] = _column(name, parts, rows, merge)
+    if origins is None:
+        sources = np.repeat(np.arange(len(parents)), [len(parent.episodes) for parent in parents])
+        own_ids = np.concatenate([parent.episodes.ids for parent in parents])
+    else:
+        sources, own_ids = origins["source"].copy(), origins["source_episode"].copy()
+    columns[SOURCE] = _PerEpisode(SOURCE, sources, episodes.stops, tuple(merge.sources))
+    columns[SOURCE_EPISODE] = _PerEpisode(SOURCE_EPISODE, own_ids, episodes.stops)
+    fps = common_rate([parent.fps for parent in parents])
+    return EpisodeSet(episodes, sum(rows), columns, cameras, spec.roles, fps, spec.state)
