@@ -22,11 +22,19 @@ def windows(episodes, lacks, context, stride=1, pad=True, actions="into", pad_ac
             if not pad and slots[0] not in own:
                 continue
             steps = [state - (actions == "into") if state in own else -1 for state in slots]
+            first = [state - stride * (actions == "into") for state in slots]
+            strides = [
+                range(max(at, 0), max(at + stride, 0)) if state in own else ()
+                for at, state in zip(first, slots, strict=True)
+            ]
             found.append(
                 {
                     "pixel_values": [[episode.id, state] if state in own else PAD for state in slots],
                     "actions": [episode.actions[step] if 0 <= step < episode.steps else pad_action for step in steps],
-                    "rewards": [episode.rewards[step] if 0 <= step < episode.steps else 0 for step in steps],
+                    "rewards": [
+                        sum(episode.rewards[step] for step in passed if step < episode.steps) for passed in strides
+                    ],
+                    "action_valid": [0 <= step < episode.steps for step in steps],
                     "valid": [state in own for state in slots],
                     "episode": episode.id,
                     "step": own.index(target),

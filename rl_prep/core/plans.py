@@ -34,6 +34,7 @@ class Read:
     fill: float | None = None  # for a column, what stands at PADDING in place of the stream's own padding
     crop: Crop | None = None  # for a camera
     minus: Array | None = None  # for a column, [B, ...] to subtract
+    periods: Array | None = None  # with `minus`, a full turn for each dimension that is an angle, and else 0
     scale: tuple[Array, Array] | None = None  # for a column, the center to subtract next, and the spread to divide by
     stacked: bool = False  # whether the last axis of `rows` is joined to a frame's channels, or a vector's last axis
     _values: Array | None = field(default=None, init=False)  # cached_property has one lock for all threads in 3.11
@@ -68,10 +69,18 @@ class Read:
             self._values = self._read()
         return self._values
 
-    def _read(self) -> Array:
+    def unscaled(self) -> Array:
         values = self.stream.take(self.rows)
         if self.minus is not None:
             values = values - self.minus
+        if self.periods is not None:  # the short way round
+            is_angle = self.periods > 0
+            turns = np.round(np.where(is_angle, values, 0) / np.where(is_angle, self.periods, 1))
+            values = values - turns * self.periods
+        return values
+
+    def _read(self) -> Array:
+        values = self.unscaled()
         if self.scale is not None:
             values = (values - self.scale[0]) / self.scale[1]
         values = values.astype(self.dtype or self.stream.dtype, copy=False)

@@ -14,6 +14,7 @@ from rl_prep.core.arrays import Array
 from rl_prep.core.counts import SplitCounts
 from rl_prep.core.draws import Draws, Permutation, key
 from rl_prep.core.episode_set import EpisodeSet, column_chunks
+from rl_prep.core.episodes import Episodes
 from rl_prep.core.errors import OptionError, RlPrepError
 from rl_prep.core.messages import listing
 from rl_prep.core.options import SCALE_METHODS, Options, Rule, option, parse_scale
@@ -39,6 +40,7 @@ class Decisions(TypedDict, total=False):
     """
 
     float64: list[str]  # the kept columns that float32 would ruin
+    masked: list[str]  # the kept keys that have fillers, and so a mask
     rewards: Literal["summed", "left out"]  # in windows; else each slot has one step's
     relative_to: list[int]  # the state's dimension for each relative one of the action; else the same place
     periods: list[float]  # a full turn for each relative dimension, and 0 for one that is no angle
@@ -112,7 +114,25 @@ class Recipe(Options, ABC):
         kept += [episodes.find(name, "--keep-with-action") for name in self.keep_with_action]
         wide = [name for name in dict.fromkeys(kept) if episodes.columns[name].dtype == np.float64]
         ruined = [name for name in wide if any(float32_ruins(part) for _, part in column_chunks(episodes, name))]
-        return {"float64": ruined} if ruined else {}
+        decisions: Decisions = {"float64": ruined} if ruined else {}
+        bounds = self.seen_episodes(episodes)
+        if len(bounds.rows(fillers=False)) < len(bounds.rows()):
+            for name in [*self.keep, *self.keep_exact]:
+                if episodes.columns[episodes.find(name, "--keep")].filler:
+                    self.check_free([f"{name}_valid"], f"the mask of {name!r}")
+                    decisions.setdefault("masked", []).append(name)
+        return decisions
+
+    def check_free(self, keys: Collection[str], cause: str) -> None:
+        """For keys that a batch does not always have. Without them, a kept column may have such a name."""
+        for name in [*self.keep, *self.keep_with_action, *self.keep_exact]:
+            if name in keys:
+                raise OptionError(f"The column {name!r} cannot be kept: {cause} adds that key. Leave it out.")
+
+    def seen_episodes(self, episodes: EpisodeSet) -> Episodes:
+        """As its samples will have them."""
+        has_usual = episodes.cameras or episodes.state
+        return _observable(episodes, observations(episodes, self.obs) if self.obs or has_usual else ())
 
     @property
     def scale_methods(self) -> dict[str, str]:
@@ -169,6 +189,7 @@ class Samples(ABC):
     ) -> None:
         self.set, self._scales = split.set, split.scales
         self._float64 = [name for name in recipe.decisions.get("float64", ()) if name not in split.scales]
+        self._masked = recipe.decisions.get("masked", ())
         self.obs = observations(self.set, recipe.obs or usual_obs)
         self.observed = list(dict.fromkeys([*self.obs, *also_observed]))
         self.streams = [self.set.streams[name] for name in self.observed]  # all that observations are read from
@@ -176,16 +197,10 @@ class Samples(ABC):
         self.keep_with_action = {name: self.set.find(name, "--keep-with-action") for name in recipe.keep_with_action}
         self.keep_exact = {name: self.set.find(name, "--keep-exact") for name in recipe.keep_exact}
         self._check_kept_names()
-        # A filler is no observation, so a column that has one takes the filler's row out of each episode.
-        has_filler = any(stream.filler for stream in self.streams)
-        self.episodes = self.set.episodes.without_fillers() if has_filler else self.set.episodes
+        self.episodes = _observable(self.set, self.observed)
         rows = len(self.episodes.rows())
         self._counts = copy(split.counts) if split.counts else SplitCounts(len(self.episodes), rows, 0)
-        self.warnings = [
-            f"The kept column {name!r} has no value where the source has a filler. It is 0 there."
-            for name in (self.keep | self.keep_exact).values()
-            if self.set.columns[name].filler and len(self.episodes.rows(fillers=False)) < rows
-        ]
+        self.warnings: list[str] = []
 
     def _check_kept_names(self) -> None:
         taken = {"index", "episode", "step", "repeat", "negatives", *self.keys}
@@ -193,12 +208,6 @@ class Samples(ABC):
             if name in taken or (name.partition(".")[0] in self.keys and name.partition(".")[2] in self.observed):
                 raise OptionError(f"The column {name!r} cannot be kept: the batch already has that key. Leave it out.")
             taken.add(name)
-
-    def check_free(self, keys: Collection[str], flag: str) -> None:
-        """For batch keys that only an option adds. Without the option, a kept column may have such a name."""
-        for name in [*self.keep, *self.keep_with_action, *self.keep_exact]:
-            if name in keys:
-                raise OptionError(f"The column {name!r} cannot be kept: {flag} adds that key. Leave one of them out.")
 
     def __len__(self) -> int:
         return len(self.ranges)
@@ -224,10 +233,14 @@ class Samples(ABC):
     def plan(self, index: Array, draws: Draws) -> Plan:
         episodes, rows = self.locate(index)
         return self.plan_rows(index, episodes, rows, draws) | {
-            "index": index.copy(),
+            "index": self.numbers(index, episodes, rows),
             "episode": self.episodes.ids.take(episodes),
             "step": rows - self.episodes.origins.take(episodes),
         }
+
+    def numbers(self, index: Array, episodes: Array, rows: Array) -> Array:
+        """What a batch has under `index`."""
+        return index.copy()
 
     @abstractmethod
     def plan_rows(self, index: Array, episodes: Array, rows: Array, draws: Draws) -> Plan: ...
@@ -269,20 +282,30 @@ class Samples(ABC):
         vectors = [name for name in self.obs if name not in cameras]
         return {**self.observe("pixel_values", cameras, rows), **self.observe("observations", vectors, rows)}
 
+    def _is_no_filler(self, rows: Array) -> Array:
+        episodes = self.episodes.stops.searchsorted(rows, side="right")
+        starts, stops = self.episodes.action_starts[episodes], self.episodes.action_stops[episodes]
+        return np.asarray((rows >= starts) & (rows < stops))
+
     def _kept_rows(self, name: str, rows: Array) -> Array:
         """A filler is read as padding where scaling would make a value of it."""
         if name not in self._scales or not self.set.columns[name].filler:
             return rows
-        episodes = self.episodes.stops.searchsorted(rows, side="right")
-        real = (rows >= self.episodes.action_starts[episodes]) & (rows < self.episodes.action_stops[episodes])
-        return np.where(real, rows, PADDING)
+        return np.where(self._is_no_filler(rows), rows, PADDING)
 
     def kept(self, rows: Array, action_rows: Array) -> Keys:
         return {
             **{key: self._kept(name, self._kept_rows(name, rows)) for key, name in self.keep.items()},
             **{key: self._kept(name, action_rows) for key, name in self.keep_with_action.items()},
             **{key: self._kept(name, self._kept_rows(name, rows), True) for key, name in self.keep_exact.items()},
+            **{f"{key}_valid": self._is_no_filler(rows) for key in self._masked},
         }
+
+
+def _observable(episodes: EpisodeSet, observed: Iterable[str]) -> Episodes:
+    """A filler is no observation, so a column that has one takes the filler's row out of each episode."""
+    has_filler = any(episodes.streams[name].filler for name in observed)
+    return episodes.episodes.without_fillers() if has_filler else episodes.episodes
 
 
 def some_of(size: int, count: int, seed: int) -> Array:

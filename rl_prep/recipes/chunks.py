@@ -17,15 +17,25 @@ from rl_prep.core import names
 from rl_prep.core.arrays import Array
 from rl_prep.core.counts import SplitCounts
 from rl_prep.core.draws import Draws
+from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.errors import DataError, OptionError
 from rl_prep.core.messages import count, listing
 from rl_prep.core.options import option
 from rl_prep.core.plans import Keys, Plan, Read, around
 from rl_prep.core.ranges import Ranges
 from rl_prep.core.streams import Stream
-from rl_prep.recipes.base import Recipe, Samples, Split, some_of
+from rl_prep.recipes.base import Decisions, Recipe, Samples, Split, some_of
 from rl_prep.recipes.cards import Card, Panel, Sample, Table, place, under
-from rl_prep.recipes.chunk_actions import Relative, parse_dimensions
+from rl_prep.recipes.chunk_actions import (
+    Pairs,
+    Relative,
+    delta_dimensions,
+    parse_dimensions,
+    parse_pairs,
+    parse_relative,
+    periods,
+    state_dimensions,
+)
 
 _PART_VALUES = 1 << 21
 _LEROBOT_KEYS = ("action", "action_is_pad", "episode_index", "frame_index", "index", "episode", "step", "repeat")
@@ -56,19 +66,75 @@ class Chunks(Recipe):
     start: int = option(0, "The slot of the first action, counted from the sample's own row.", low=-(2**31))
     stride: int = option(1, "Rows between two observations, and between two actions.", low=1)
     pad: bool = option(True, "Repeat the nearest row outside the episode, or keep only samples that need no padding.")
-    relative: str | Sequence[int] | None = option(
+    relative: str | Sequence[int | tuple[int, int]] | None = option(
         None,
-        "Dimensions of the main state to subtract from each action, such as 0-5,7.",
-        parse=parse_dimensions,
+        "Dimensions of the action to subtract the main state from, such as 0-5,7, or 0-2=7-9 to name the state's too.",
+        parse=parse_relative,
         metavar="DIMS",
     )
     keys: str = option("rl-prep", "Whose names the batch's keys have.", choices=("rl-prep", "lerobot"))
     _: KW_ONLY
     obs: Sequence[str] = option((), "A camera or column to observe. Default: every camera and the main state.")
+    angles: str | Sequence[int] | None = option(
+        None,
+        "Relative dimensions that are angles in radians, such as 3-5, beside those that the data shows to wrap.",
+        parse=parse_dimensions,
+        metavar="DIMS",
+        since=3,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if outside := [dimension for dimension in self.angles or () if dimension not in self.pairs]:
+            raise OptionError(
+                f"--angles wraps relative actions, but --relative lacks dimension {listing(outside)}. "
+                "Add it there, or leave it out here."
+            )
+
+    @property
+    def pairs(self) -> Pairs:
+        return parse_pairs(self.relative) if self.relative else {}
 
     @property
     def format_version(self) -> int:
         return max(super().format_version, 2)
+
+    def decide(self, episodes: EpisodeSet) -> Decisions:
+        decisions = super().decide(episodes)
+        if episodes.state and "action" in episodes.roles:
+            state, action = episodes.columns[episodes.state], episodes.columns[episodes.roles["action"]]
+            self._check_state(episodes)
+            self._check_stride(episodes, state, action)
+            if self.relative:
+                decisions["relative_to"] = state_dimensions(self.pairs, action, state)
+                pairs = dict(zip(self.pairs, decisions["relative_to"], strict=True))
+                decisions["periods"] = periods(
+                    episodes, pairs, state, parse_dimensions(self.angles) if self.angles else ()
+                )
+        if self.keys == "lerobot":
+            self.check_free(["sample_index"], "--keys lerobot")
+            decisions["index"], decisions["normalize"] = "column" if _has_index(episodes) else "row", "unit"
+        return decisions
+
+    def _check_state(self, episodes: EpisodeSet) -> None:
+        others = episodes.columns.keys() - {"states", *episodes.roles.values()}
+        sensors = [name for name, column in episodes.columns.items() if name in others and column.shape]
+        is_robomimic = episodes.state == "states" and "dones" in others and episodes.cameras and sensors
+        if is_robomimic and "states" not in self.obs and (self.relative or not self.obs):
+            raise OptionError(
+                "The main state, 'states', is the simulator's own in robomimic's files, and a robot cannot see it. "
+                f"Fetch again with --column state=A,B, from: {listing(sensors, 30)}. To use it, name it in --obs."
+            )
+
+    def _check_stride(self, episodes: EpisodeSet, state: Stream, action: Stream) -> None:
+        stride = self.stride
+        if stride > 1 and self.horizon > 1 and (deltas := delta_dimensions(episodes, state, action)):
+            raise OptionError(
+                f"--stride {stride} keeps one action in {stride}, and would lose the travel of the others: dimension "
+                f"{listing(deltas)} of {action.name!r} says how far {state.name!r} moves in one step.",
+                f"Leave out --stride and say --horizon {self.horizon * stride}. For longer steps, sum the deltas "
+                f"over each {stride} real actions in your loop.",
+            )
 
     def samples(self, split: Split) -> "ChunkSamples":
         return (LeRobotChunkSamples if self.keys == "lerobot" else ChunkSamples)(self, split)
@@ -128,8 +194,6 @@ class ChunkSamples(Samples):
         self._choose_rows(split.name)
         self._seen = np.arange(1 - recipe.history, 1) * recipe.stride
         self._acted = np.arange(recipe.start, recipe.start + recipe.horizon) * recipe.stride
-        if state == "states" and self.set.cameras and (recipe.relative or not recipe.obs):
-            self._warn_of_simulator_state()
 
     def _relative_to(self, state: str | None, split: Split) -> Relative:
         if state is None:
@@ -143,15 +207,9 @@ class ChunkSamples(Samples):
                 f"With --relative, {self.action!r} is scaled by the statistics of relative actions, which do not fit "
                 "its own values. Do not also observe or keep it."
             )
-        return Relative(parse_dimensions(self.recipe.relative), self.set.columns[state], self.set.columns[self.action])
-
-    def _warn_of_simulator_state(self) -> None:
-        others = [name for name in self.set.columns if name != "states" and name not in self.set.roles.values()]
-        use = "--relative subtracts" if self.recipe.relative else "Chunks observe"
-        self.warnings.append(
-            f"{use} the main state, 'states'. In robomimic's files that is the simulator's own state, which a robot "
-            f"cannot see. Choose the observations with --obs, from: {listing([*self.set.cameras, *others], 30)}."
-        )
+        own, decisions = list(self.recipe.pairs), self.recipe.decisions
+        pairs = dict(zip(own, decisions.get("relative_to", own), strict=True))
+        return Relative(pairs, decisions.get("periods", []), self.set.columns[state], self.set.columns[self.action])
 
     def _choose_rows(self, split: str) -> None:
         recipe, firsts, stops = self.recipe, self._firsts, self._stops
@@ -189,7 +247,9 @@ class ChunkSamples(Samples):
         bounds = self._firsts.take(episodes) + shifts, self._stops.take(episodes) + shifts
         action_rows, valid = around(rows + shifts, self._acted, *bounds, repeat=True)
         actions = self.column(self.action, action_rows)
-        return (replace(actions, minus=self._relative.origins(rows)) if self._relative else actions), valid
+        if self._relative:
+            actions = replace(actions, minus=self._relative.origins(rows), periods=self._relative.periods)
+        return actions, valid
 
     def step_rows(self, name: str, episodes: Array, rows: Array) -> Array:
         """Where a column has its value for the steps from `rows`. One with a filler lies where the actions do."""
@@ -214,7 +274,7 @@ class ChunkSamples(Samples):
         for episodes, rows in self.ranges.chunks(max(_PART_VALUES // values, 1)):
             actions, valid = self.chunk(episodes, rows)
             if valid.any():
-                yield (actions.stream.take(actions.rows) - actions.minus)[valid]
+                yield actions.unscaled()[valid]
 
     def showcase(self, count: int, seed: int) -> dict[str, Array]:
         """The first two show the padding at each end of an episode."""
@@ -233,6 +293,20 @@ class LeRobotChunkSamples(ChunkSamples):
         self._check_keys()
         if self._task:
             self._check_texts(self._task)
+        # Compact shards of some of the episodes number their rows anew, so a folder keeps the store's numbers.
+        self._first_indices = split.saved.get("index", self.episodes.starts)
+
+    def fixed(self) -> dict[str, Array]:
+        by_row = self.recipe.decisions.get("index") == "row"
+        return {"rows": self.episodes.starts, "index": self._first_indices} if by_row else {}
+
+    def numbers(self, index: Array, episodes: Array, rows: Array) -> Array:
+        match self.recipe.decisions.get("index"):
+            case "column":
+                return self.set.columns["index"].take(self.step_rows("index", episodes, rows)).ravel().astype(np.int64)
+            case "row":
+                return np.asarray(rows + self._first_indices.take(episodes) - self.episodes.starts.take(episodes))
+        return super().numbers(index, episodes, rows)
 
     def _check_keys(self) -> None:
         masks = [f"{name}_is_pad" for name in self.obs]
@@ -269,7 +343,19 @@ class LeRobotChunkSamples(ChunkSamples):
         keys |= {"action": actions, "action_is_pad": ~action_valid, **self.task_keys(episodes, rows)}
         keys["episode_index"] = self.episodes.ids.take(episodes)
         keys["frame_index"] = rows - self.episodes.origins.take(episodes)
+        keys["sample_index"] = index.copy()
         return Plan(keys | self.kept(seen, actions.rows))
+
+
+def _has_index(episodes: EpisodeSet) -> bool:
+    """Whether the source numbers its rows as LeRobot does. In a merged store two episodes can share numbers."""
+    column = episodes.columns.get("index")
+    if column is None or column.dtype.kind not in "iu" or column.texts or prod(column.shape) != 1:
+        return False
+    bounds = episodes.episodes.without_fillers()
+    firsts, lasts = (column.take(rows).ravel().astype(np.int64) for rows in (bounds.starts, bounds.stops - 1))
+    order = firsts.argsort()
+    return bool((lasts - firsts >= bounds.lengths - 1).all() and (lasts[order][:-1] < firsts[order][1:]).all())
 
 
 def _lerobot_parts(recipe: Chunks, sample: Sample) -> ChunkParts:
@@ -277,7 +363,8 @@ def _lerobot_parts(recipe: Chunks, sample: Sample) -> ChunkParts:
         observed = {name: values for name, values in sample.items() if name != "action" and f"{name}_is_pad" in sample}
         valid = ~sample[f"{next(iter(observed))}_is_pad"]
     else:
-        others = {*_LEROBOT_KEYS, *_TASK_KEYS, *recipe.keep, *recipe.keep_with_action, *recipe.keep_exact}
+        kept = [*recipe.keep, *recipe.keep_with_action, *recipe.keep_exact]
+        others = {*_LEROBOT_KEYS, *_TASK_KEYS, "sample_index", *kept, *(f"{name}_valid" for name in kept)}
         observed = {name: np.asarray(value)[None] for name, value in sample.items() if name not in others}
         valid = np.ones(1, bool)
     return ChunkParts(observed, valid, sample["action"], ~sample["action_is_pad"])

@@ -9,12 +9,13 @@ import numpy as np
 from rl_prep.core.arrays import Array
 from rl_prep.core.counts import SplitCounts
 from rl_prep.core.draws import Draws
+from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.errors import DataError, OptionError
 from rl_prep.core.messages import count, listing, shell_word
 from rl_prep.core.options import option
 from rl_prep.core.plans import Keys, Plan, around
 from rl_prep.core.ranges import Ranges
-from rl_prep.recipes.base import Recipe, Samples, Split, some_of
+from rl_prep.recipes.base import Decisions, Recipe, Samples, Split, some_of
 from rl_prep.recipes.cards import Card, Panel, Sample, Table, at_slot, place, signals, slots_card, under
 from rl_prep.recipes.labels import Timeline, class_counts, classes, evened
 
@@ -55,6 +56,17 @@ class Critic(Recipe):
     @property
     def format_version(self) -> int:
         return max(super().format_version, 2 if self.labels in _WITHOUT_EVENTS else 1)
+
+    def decide(self, episodes: EpisodeSet) -> Decisions:
+        if self.labels in _WITHOUT_EVENTS:
+            cause, unused = f"--labels {self.labels}", ["when", "threshold", *["target"] * (self.labels == "progress")]
+        else:
+            cause, unused = "--when last", ["target", "threshold"] * (self.when == "last")
+        if given := [f"--{name}" for name in unused if name in self.changed()]:
+            raise OptionError(f"{cause} makes no use of {' or '.join(given)}. Leave out one or the other.")
+        if self.keep_with_action:
+            self.check_free(["action_valid"], "the mask of --keep-with-action")
+        return super().decide(episodes)
 
     def samples(self, split: Split) -> "CriticSamples":
         return (ContextSamples if self.context else CriticSamples)(self, split)
@@ -123,8 +135,6 @@ class CriticSamples(Samples):
     def _without_events(self) -> tuple[Array, Array]:
         """These labels go by whole episodes, also where an observed column's filler takes a row out of the samples."""
         recipe, timeline = self._recipe, Timeline(self.set)
-        if recipe.changed().keys() & {"when", "threshold"}:
-            self.warnings.append(f"--labels {recipe.labels} uses no events, so --when and --threshold have no effect.")
         if recipe.labels == "progress":
             labels = timeline.progress()
         else:
@@ -181,8 +191,11 @@ class CriticSamples(Samples):
         return {name: index[self.labels[index].argsort(kind="stable")] for name, index in chosen.items()}
 
     def plan_rows(self, index: Array, episodes: Array, rows: Array, draws: Draws) -> Plan:
-        kept = self.kept(rows, self.episodes.action_rows(episodes, rows, "into"))
-        return Plan({**self._seen(episodes, rows), "labels": self.labels[index], **kept})
+        action_rows = self.episodes.action_rows(episodes, rows, "into")
+        mask = {"action_valid": action_rows >= 0} if self.keep_with_action else {}
+        return Plan(
+            {**self._seen(episodes, rows), "labels": self.labels[index], **mask, **self.kept(rows, action_rows)}
+        )
 
     def _seen(self, episodes: Array, rows: Array) -> Keys:
         return self.observe_by_type(rows)

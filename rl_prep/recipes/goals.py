@@ -146,9 +146,9 @@ class GoalSamples(StepSamples):
         self._actor_goals = None
         if recipe.actor_shares:
             self._actor_goals = self._source(split, recipe.actor_shares, self._shown, "actor goal", "--actor-mix")
-            self.check_free(self._goal_keys("actor_goals"), "--actor-mix")
+            recipe.check_free(self._goal_keys("actor_goals"), "--actor-mix")
         if recipe.subgoal_steps:
-            self.check_free([*self._goal_keys("low_goals"), *self._goal_keys("subgoals")], "--subgoal-steps")
+            recipe.check_free([*self._goal_keys("low_goals"), *self._goal_keys("subgoals")], "--subgoal-steps")
             if not recipe.actor_shares:
                 self.warnings.append("Without --actor-mix, subgoals equal low_goals. Add --actor-mix future=1.")
 

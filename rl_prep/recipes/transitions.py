@@ -9,14 +9,16 @@ import numpy as np
 from rl_prep.core.arrays import Array
 from rl_prep.core.counts import SplitCounts
 from rl_prep.core.draws import Draws
+from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.errors import DataError
 from rl_prep.core.messages import count, listing
 from rl_prep.core.options import option
 from rl_prep.core.plans import Keys, Plan
 from rl_prep.core.ranges import Ranges
 from rl_prep.core.streams import PADDING
-from rl_prep.recipes.base import Recipe, Samples, Split
+from rl_prep.recipes.base import Decisions, Recipe, Samples, Split
 from rl_prep.recipes.cards import Card, Panel, Sample, Table, numbers, place, signals, stack_panels, under, unstacked
+from rl_prep.recipes.edge_steps import hold_most_rewards, lacks_first_state, lacks_last_state
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +58,21 @@ class Transitions(StepRecipe):
     n_step: int = option(1, "Steps over which rewards are summed.", low=1)
     gamma: float = option(0.99, "The discount.", low=0, high=1)
 
+    def decide(self, episodes: EpisodeSet) -> Decisions:
+        bounds = self.seen_episodes(episodes)
+        lasts = bounds.action_stops[lacks_last_state(bounds) & ~bounds.terminal] - 1
+        firsts = bounds.action_starts[lacks_first_state(bounds)]
+        if "action" in episodes.roles and hold_most_rewards(episodes, np.union1d(lasts, firsts)):
+            if episodes.columns[episodes.roles["reward"]].take(lasts).any():
+                end, remedy = "last", "If those steps end the task, fetch again with --done terminal, which keeps them."
+            else:
+                end, remedy = "first", "If a row's reward follows its state, fetch again with --alignment from."
+            raise DataError(
+                f"Over half of the rewards would be lost: they are on the episodes' {end} steps, whose {end} state was "
+                f"not recorded. {remedy} For transitions without rewards, fetch with --column reward=none."
+            )
+        return super().decide(episodes)
+
     def samples(self, split: Split) -> "StepSamples":
         return TransitionSamples(self, split)
 
@@ -90,7 +107,7 @@ class StepSamples(Samples):
         self.ranges = Ranges(firsts, np.maximum(stops - firsts, 0))
         if not len(self):
             raise DataError(f"The {split.name} split has no step with both of its states. Fetch longer episodes.")
-        no_first = episodes.action_starts[episodes.action_starts - shift < episodes.starts]
+        no_first = episodes.action_starts[lacks_first_state(episodes)]
         no_last = (stops + shift)[stops < recorded]
         self._counts.dropped_last_steps, self._counts.dropped_first_steps = len(no_last), len(no_first)
         if not needs_next:

@@ -11,6 +11,7 @@ from rl_prep.core.messages import count
 from rl_prep.core.plans import Keys, Read
 from rl_prep.recipes.base import Samples
 from rl_prep.recipes.cards import Sample, numbers
+from rl_prep.recipes.edge_steps import lacks_last_state
 
 EXTRAS = ("action_valid", "is_first", "is_last", "is_terminal", "returns", "timesteps")
 _ROLES_NEEDED = {"action_valid": "action", "returns": "reward"}
@@ -20,7 +21,6 @@ _BLOCK_ROWS = 1 << 20
 class Extras:
     def __init__(self, samples: Samples, chosen: Sequence[str]) -> None:
         self._samples, self._episodes, self._chosen = samples, samples.episodes, chosen
-        samples.check_free(chosen, "--extra")
         for name, role in _ROLES_NEEDED.items():
             if name in chosen and role not in samples.set.roles:
                 raise OptionError(
@@ -29,8 +29,7 @@ class Extras:
                 )
 
     def warnings(self) -> Iterator[str]:
-        episodes = self._episodes
-        unseen = episodes.terminal & (episodes.action_stops - episodes.action_shifts >= episodes.stops)
+        unseen = self._episodes.terminal & lacks_last_state(self._episodes)
         if "is_terminal" in self._chosen and unseen.any():
             yield (
                 f"No frame shows the terminal state of {count(int(unseen.sum()), 'episode')}, so is_terminal is false "
@@ -97,6 +96,6 @@ def captions(slot: Sample, chosen: Sequence[str]) -> list[str]:
     """A slot's extras, in words."""
     flags = [name.removeprefix("is_") for name in chosen if name.startswith("is_") and slot[name]]
     lines = [f"{name[:-1]} {numbers(slot[name])}" for name in ("returns", "timesteps") if name in chosen]
-    if "action_valid" in chosen and not slot["action_valid"].all():
+    if "action_valid" in slot and not slot["action_valid"].all():
         lines.append("some actions padded" if slot["action_valid"].any() else "action padded")
     return [*lines, ", ".join(flags)] if flags else lines

@@ -5,7 +5,7 @@ With context 2, the episodes [10 11 12] and [20 21] give these, where P is black
     [P P 10]  [P 10 11]  [10 11 12]  [P P 20]  [P 20 21]
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -13,14 +13,16 @@ import numpy as np
 
 from rl_prep.core.arrays import Array
 from rl_prep.core.draws import Draws
+from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.errors import OptionError
 from rl_prep.core.messages import count, listing
 from rl_prep.core.options import choice, option
 from rl_prep.core.plans import Aliases, Plan, around
 from rl_prep.core.ranges import Ranges
 from rl_prep.core.streams import PADDING
-from rl_prep.recipes.base import Recipe, Samples, Split, some_of
+from rl_prep.recipes.base import Decisions, Recipe, Samples, Split, some_of
 from rl_prep.recipes.cards import Card, Sample, at_slot, signals, slots_card
+from rl_prep.recipes.edge_steps import hold_most_rewards, lacks_first_state, lacks_last_state
 from rl_prep.recipes.window_extras import EXTRAS, Extras, captions
 
 
@@ -40,13 +42,34 @@ class Windows(Recipe):
     actions: str = option(
         "into", "Give each frame the action that led into it, or that followed from it.", choices=("into", "from")
     )
-    join_steps: bool = option(False, "Give each frame all the actions of its stride, and their rewards' sum.", since=2)
+    join_steps: bool = option(False, "Give each frame all the actions of its stride.", since=2)
     extra: Sequence[str] = option((), f"A further key with a value for each frame: {', '.join(EXTRAS)}.", since=2)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in self.extra:
             choice("--extra", name, EXTRAS)
+
+    def decide(self, episodes: EpisodeSet) -> Decisions:
+        decisions, bounds = super().decide(episodes), self.seen_episodes(episodes)
+        if "action" in episodes.roles:
+            self.check_free(["action_valid"], "the mask of the actions")
+        unseen, terminal = lacks_last_state(bounds)[bounds.terminal].sum(), bounds.terminal.sum()
+        if "is_terminal" in self.extra and 2 * unseen > terminal and "terminal" not in episodes.roles:
+            raise OptionError(
+                f"No frame shows the terminal state of {unseen:,} of {count(int(terminal), 'terminal episode')}, so "
+                "--extra is_terminal would be false there. Mark the last frames with --extra is_last instead, or "
+                "use transitions, which keep the terminal steps."
+            )
+        if self.actions == "into":
+            in_no_slot = bounds.action_stops[lacks_last_state(bounds)] - 1
+        else:
+            in_no_slot = bounds.action_starts[lacks_first_state(bounds)]
+        if hold_most_rewards(episodes, in_no_slot):
+            decisions["rewards"] = "left out"
+        elif "reward" in episodes.roles and self.stride > 1 and not self.join_steps:
+            decisions["rewards"] = "summed"
+        return decisions
 
     def samples(self, split: Split) -> "WindowSamples":
         return WindowSamples(self, split)
@@ -70,6 +93,7 @@ class WindowSamples(Samples):
         self._recipe = recipe
         self._offsets = np.arange(-recipe.context, 1) * recipe.stride
         self._action, self._reward = self.set.roles.get("action"), self.set.roles.get("reward")
+        self._sums_rewards = recipe.join_steps or recipe.decisions.get("rewards") == "summed"
         self._discrete = self._action is not None and self.set.columns[self._action].dtype.kind != "f"
         if self._discrete and recipe.pad_action % 1:
             raise OptionError(f"The actions are integers, so --pad-action must be one too, not {recipe.pad_action}.")
@@ -86,41 +110,54 @@ class WindowSamples(Samples):
         if len(short):
             self.warnings.append(f"Too short for a full window: {count(len(short), 'episode')} ({listing(short)}).")
         self._check_steps()
-        self._extras = Extras(self, recipe.extra)
+        recipe.check_free(recipe.extra, "--extra")
+        self._extras = Extras(self, list(dict.fromkeys([*["action_valid"] * bool(self._action), *recipe.extra])))
         self.warnings += self._extras.warnings()
 
     def _check_steps(self) -> None:
         recipe = self._recipe
-        recorded = " and ".join(f"{role}s" for role in ("action", "reward") if role in self.set.roles)
-        if recipe.join_steps and not recorded:
+        if recipe.join_steps and not (self._action or self._reward):
             raise OptionError("--join-steps joins actions and rewards, and the store has neither. Leave it out.")
-        if recorded and recipe.context and recipe.stride > 1 and not recipe.join_steps:
+        if self._action and recipe.context and recipe.stride > 1 and not recipe.join_steps:
             self.warnings.append(
-                f"--stride {recipe.stride} leaves out the {recorded} of the steps that it passes over. "
-                "Add --join-steps to keep them."
+                f"With --stride {recipe.stride}, each frame has one of the {recipe.stride} actions of its stride. "
+                "Add --join-steps for all of them."
+            )
+        if recipe.decisions.get("rewards") == "left out":
+            end, other_side = ("last", "from") if recipe.actions == "into" else ("first", "into")
+            self._reward = None
+            self.warnings.append(
+                f"The windows have no `rewards`: over half of the rewards are on the episodes' {end} steps, whose "
+                f"{end} state was not recorded, so no slot would hold them. With --actions {other_side} all are kept."
             )
 
-    def _action_rows(self, episodes: Array, rows: Array) -> Array:
-        """Those of the slots `rows` [B, K]. Joined steps are [B, K, stride], in the order of time."""
+    @property
+    def batch_columns(self) -> Collection[str]:
+        columns = {*self.observed, *(self.keep | self.keep_with_action | self.keep_exact).values()}
+        reward = self.set.roles.get("reward") if "returns" in self._recipe.extra else self._reward
+        return columns | {name for name in (self._action, reward) if name}
+
+    def _stride_rows(self, episodes: Array, rows: Array) -> Array:
+        """The action rows [B, K, stride] of all the steps of the slots `rows` [B, K], in the order of time."""
         side, stride = self._recipe.actions, self._recipe.stride
-        if not self._recipe.join_steps:
-            return self.episodes.action_rows(episodes[:, None], rows, side)
         steps = np.arange(1 - stride, 1) if side == "into" else np.arange(stride)
         passed = np.where(rows[..., None] >= 0, rows[..., None] + steps, PADDING)
         return self.episodes.action_rows(episodes[:, None, None], passed, side)
 
     def plan_rows(self, index: Array, episodes: Array, rows: Array, draws: Draws) -> Plan:
         rows, valid = around(rows, self._offsets, self.episodes.starts[episodes], self.episodes.stops[episodes])
-        action_rows = self._action_rows(episodes, rows)
+        own_rows = self.episodes.action_rows(episodes[:, None], rows, self._recipe.actions)
+        reward_rows = self._stride_rows(episodes, rows) if self._sums_rewards else own_rows
+        action_rows = reward_rows if self._recipe.join_steps else own_rows
         keys = self.observe_by_type(rows)
         if self._action:
             keys["actions"] = self.column(self._action, action_rows, self._recipe.pad_action)
             if self._discrete:
                 keys["input_ids"] = keys["actions"]
-        if self._reward and self._recipe.join_steps:
-            keys["rewards"] = self.column(self._reward, action_rows, dtype=np.float64).values.sum(2).astype(np.float32)
+        if self._reward and self._sums_rewards:
+            keys["rewards"] = self.column(self._reward, reward_rows, dtype=np.float64).values.sum(2).astype(np.float32)
         elif self._reward:
-            keys["rewards"] = self.column(self._reward, action_rows, dtype=np.float32)
+            keys["rewards"] = self.column(self._reward, reward_rows, dtype=np.float32)
         extras = self._extras.keys(episodes[:, None], rows, action_rows)
         return Plan({**keys, "valid": valid, **extras, **self.kept(rows, action_rows)})
 

@@ -55,17 +55,17 @@ def diffusion():
 
 def pixel_errors(source, store, config, recipe):
     """Asserts that all but the frames are equal, and gives those frames' differences in levels."""
-    ours = EpisodeDataset(store, recipe, normalize="unit")
+    ours = EpisodeDataset(store, recipe)
     offsets = {"action": config.action_delta_indices}
     if config.observation_delta_indices:
         offsets |= dict.fromkeys([*CAMERAS, STATE], config.observation_delta_indices)
     times = {name: [offset / ours.fps for offset in steps] for name, steps in offsets.items()}
     theirs = LeRobotDataset("local/test", root=source, delta_timestamps=times, video_backend="pyav")
     got, expected = ours[:], torch.utils.data.default_collate([theirs[at] for at in range(len(theirs))])
-    assert got.keys() - expected.keys() == {"episode", "step"}
+    assert got.keys() - expected.keys() == {"episode", "step", "sample_index"}
     assert expected.keys() - got.keys() <= {"timestamp", "next.reward", "next.done"}
     assert got["task"] == expected["task"]
-    for key in got.keys() - {"episode", "step", "task"}:
+    for key in got.keys() - {"episode", "step", "sample_index", "task"}:
         torch.testing.assert_close(got[key], expected[key], rtol=0, atol=1 if key in CAMERAS else 0, msg=key)
     return torch.stack([(got[name] - expected[name]).abs() * 255 for name in CAMERAS])
 
@@ -91,7 +91,7 @@ def test_act_takes_a_training_step(robot):
         n_vae_encoder_layers=1,
     )
     policy = ACTPolicy(config).train()
-    batch = next(iter(Loader(EpisodeDataset(robot, Chunks(horizon=8, keys="lerobot"), normalize="unit"), 4)))
+    batch = next(iter(Loader(EpisodeDataset(robot, Chunks(horizon=8, keys="lerobot")), 4)))
 
     def loss():
         torch.manual_seed(1)  # the same dropout and latent each time

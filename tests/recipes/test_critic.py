@@ -1,9 +1,7 @@
 """Critic sets with context, and the labels that need no events."""
 
 import json
-import tempfile
 from itertools import chain, groupby
-from pathlib import Path
 
 import numpy as np
 import oracle
@@ -13,24 +11,13 @@ from episodes import PAD, ROOT, Episode, assert_same, everything, frame, read_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from writers import save_hdf5, save_table, step_rows, write_crafter, write_npz
+from varied import EPISODES, LACKS, batch_of
+from writers import save_hdf5, save_table, write_crafter, write_npz
 
 from rl_prep import Critic, Loader, RlPrepError, build, fetch, shard
 
 A = Episode(0, [0.0, 5.0, 1.0], True)
-REWARDS = st.lists(st.sampled_from([0.0, 0.0, 1.0, 2.5, -1.0]), min_size=1, max_size=9)
-EPISODES = st.lists(st.tuples(REWARDS, st.booleans()), max_size=4).map(
-    lambda drawn: [A, *(Episode(3 + 2 * id, *parts) for id, parts in enumerate(drawn))]
-)
 LABELS = st.sampled_from(["binary", "ramp", "discounted", "progress", "return"])
-
-
-def stored(folder, episodes, lacks=None):
-    folder, alignment = Path(folder), "into" if lacks == "first" else "from"
-    if not lacks:
-        return fetch(write_npz(folder / "source", episodes), folder / "store")
-    rows = step_rows(episodes, alignment)
-    return fetch(save_table(folder / "t.parquet", rows), folder / "store", alignment=alignment)
 
 
 def table(folder, **columns):
@@ -43,11 +30,10 @@ def labels(store, **options):
 
 
 @settings(max_examples=60)
-@given(EPISODES, st.sampled_from([None, "first", "last"]), LABELS, st.integers(0, 3), st.integers(1, 3), st.data())
+@given(EPISODES, LACKS, LABELS, st.integers(0, 3), st.integers(1, 3), st.data())
 def test_critic_sets_match_the_loop(episodes, lacks, kind, context, stride, data):
     options = {"labels": kind, "gamma": data.draw(st.sampled_from([0.5, 1, 0])), "context": context, "stride": stride}
-    with tempfile.TemporaryDirectory() as folder:
-        batch = everything(stored(folder, episodes, lacks), Critic(oversample=False, **options))
+    batch = batch_of(episodes, lacks, Critic(oversample=False, **options))
     oracle.check(batch, oracle.critic(episodes, lacks, **options))
     assert ("valid" in batch) == bool(context)
 
@@ -75,7 +61,7 @@ def test_another_columns_value_arrives_with_its_own_row(tmp_path):
     assert labels(store, labels="progress") == [0, 0.5, 1, 1]
     with pytest.raises(RlPrepError, match="infinite at episode 0, step 1"):
         labels(store, labels="return", target="risk")
-    with pytest.raises(RlPrepError, match="use --labels progress"):
+    with pytest.raises(RlPrepError, match="use labels='progress'"):
         labels(store, labels="return")
 
 
@@ -92,8 +78,8 @@ def test_progress_is_oversampled_by_bands(store):
 
 
 def test_the_command_counts_time_outs_and_asks_for_context(store, crafter, tmp_path):
-    output = run("build-critic", store, "-o", tmp_path / "a", "--labels", "return", "--when", "last").output
-    assert "3 episodes timed out" in output and "have no effect" in output and "share" not in output
+    output = run("build-critic", store, "-o", tmp_path / "a", "--labels", "return").output
+    assert "3 episodes timed out" in output and "share" not in output
     wood = ("build-critic", crafter, "--target", "ainventory_wood", "--when", "increase", "--size", 100)
     assert "--context 1" in run(*wood, "-o", tmp_path / "b").output
     assert "--context" not in run(*wood, "-o", tmp_path / "c", "--context", 1).output

@@ -6,6 +6,7 @@ import writers
 from episodes import as_lists, assert_same, encode, everything, frame, make_episodes, read_off
 from hypothesis import given
 from hypothesis import strategies as st
+from varied import EPISODES, LACKS, batch_of
 from writers import write_npz
 
 from rl_prep import EpisodeDataset, Goals, Loader, RlPrepError, build, fetch, render_goal_pool, shard
@@ -23,6 +24,15 @@ def line(tmp_path_factory):
     }
     np.savez(folder / "episode.npz", **arrays, actions=np.zeros(3, int), terminations=[False, False, True])
     return fetch(folder / "episode.npz", folder / "store")
+
+
+@pytest.fixture(scope="module")
+def lines(tmp_path_factory):
+    """125 episodes like that one, so that few epochs give many draws."""
+    folder, steps = tmp_path_factory.mktemp("lines"), np.arange(500) % 4
+    columns = {"episode": np.arange(500) // 4, "observation": 1.0 * steps, "action": 0 * steps}
+    goals = {"achieved_goal": 1.0 * steps, "desired_goal": np.full(500, 2.0)}
+    return fetch(writers.save_table(folder / "t.parquet", columns | goals), folder / "store", alignment="into")
 
 
 def draws(path, recipe, epochs, **options):
@@ -62,21 +72,21 @@ def test_the_tolerance_is_inclusive(line):
         ("random", [[0.25] * 4] * 3),
     ],
 )
-def test_histograms_match_their_formulas(kind, chances, line):
-    drawn = draws(line, Goals(mix={kind: 1}, gamma=0.6), 2500)
+def test_histograms_match_their_formulas(kind, chances, lines):
+    drawn = draws(lines, Goals(mix={kind: 1}, gamma=0.6), 20)
     counts = np.array([np.bincount(drawn["goal_step"][drawn["step"] == step], minlength=4) for step in range(3)])
     np.testing.assert_allclose(counts / 2500, chances, atol=0.035)
     assert ((counts > 0) == (np.array(chances) > 0)).all()
 
 
-def test_default_and_partial_mixes(line, store):
+def test_default_and_partial_mixes(lines, store):
     for path, recipe, shares in [
-        (line, Goals(), {"rollout": 0.2, "future": 0.8}),
-        (line, Goals(mix="final=0.3,next=0"), {"rollout": 0.7, "final": 0.3}),
+        (lines, Goals(), {"rollout": 0.2, "future": 0.8}),
+        (lines, Goals(mix="final=0.3,next=0"), {"rollout": 0.7, "final": 0.3}),
         (store, Goals(obs="state"), {"future": 0.8, "random": 0.2}),
-        (line, Goals(convention="ogbench"), {"current": 0.2, "geometric": 0.5, "random": 0.3}),
+        (lines, Goals(convention="ogbench"), {"current": 0.2, "geometric": 0.5, "random": 0.3}),
     ]:
-        kinds = draws(path, recipe, 600)["goal_kind"]
+        kinds = draws(path, recipe, 60 if path == store else 5)["goal_kind"]
         assert {KINDS[kind]: np.mean(kinds == kind) for kind in np.unique(kinds)} == pytest.approx(shares, abs=0.04)
 
 
@@ -143,7 +153,7 @@ def test_the_state_is_restored_when_rendering_fails(tmp_path):
 def test_a_folder_of_images_is_resized_and_normalized_like_frames(store, tmp_path):
     (tmp_path / "goal.png").write_bytes(encode(np.full((5, 5, 3), 255, np.uint8)))
     recipe = Goals(mix="pool=1", goal_pool=tmp_path)
-    with pytest.raises(RlPrepError, match=r"5x5.*--resize"):
+    with pytest.raises(RlPrepError, match=r"5x5.*resize"):
         EpisodeDataset(store, recipe)
     assert torch.equal(EpisodeDataset(store, recipe, resize=8)[:2]["goals"], torch.ones(2, 3, 8, 8))
 
@@ -188,10 +198,10 @@ def test_a_reward_function_sees_bytes_and_replaces_the_rule(store, tmp_path):
         ({"mix": "future=0.8,random=0.3"}, "add up to 1.1"),
         ({"mix": {"future": -0.1}}, "between 0 and 1"),
         ({"mix": "soon=1"}, "one of rollout"),
-        ({"mix": "future"}, "--mix cannot be"),
+        ({"mix": "future"}, "`mix` cannot be"),
         ({"mix": "future=0.5"}, "no desired_goal"),
         ({"goal_key": "target"}, "no column 'target'"),
-        ({"mix": "pool=1"}, "needs --goal-pool"),
+        ({"mix": "pool=1"}, "needs `goal_pool`"),
         ({"goal_pool": "pool.npz"}, "unused"),
         ({"mix": "pool=1", "goal_pool": "pool.npz"}, "4x3, but it must be finite numbers of shape Nx2"),
         ({"mix": "pool=1", "goal_sampler": lambda count, rng: {"state": np.zeros((1, 2))}}, "but gave 1"),
@@ -211,23 +221,8 @@ def test_rollout_cannot_supply_other_columns(line):
         EpisodeDataset(line, Goals(goal_obs="observation"))
 
 
-@given(
-    lengths=st.lists(st.integers(1, 6), min_size=1, max_size=4),
-    lacks=st.sampled_from([None, "first", "last"]),
-    convention=st.sampled_from(["her", "ogbench"]),
-    obs=st.sampled_from(["camera", "state"]),
-    seed=st.integers(0, 99),
-)
-def test_goals_match_a_slow_loop(lengths, lacks, convention, obs, seed, tmp_path_factory):
-    folder, episodes = tmp_path_factory.mktemp("goals"), make_episodes([*lengths, 3])
-    if lacks:
-        alignment = {"first": "into", "last": "from"}[lacks]
-        source = writers.save_table(folder / "steps.parquet", writers.step_rows(episodes, alignment))
-    store = (
-        fetch(source, folder / "store", alignment=alignment)
-        if lacks
-        else fetch(write_npz(folder / "source", episodes), folder / "store")
-    )
+@given(EPISODES, LACKS, st.sampled_from(["her", "ogbench"]), st.sampled_from(["camera", "state"]), st.integers(0, 99))
+def test_goals_match_a_slow_loop(episodes, lacks, convention, obs, seed):
     mix = "next=0.1,future=0.2,final=0.1,current=0.2,geometric=0.2,random=0.2"
-    batch = everything(store, Goals(mix, convention, gamma=0.5, obs=() if obs == "camera" else obs), seed=seed)
+    batch = batch_of(episodes, lacks, Goals(mix, convention, gamma=0.5, obs=() if obs == "camera" else obs), seed=seed)
     oracle.check(batch, oracle.goals(episodes, lacks, batch, convention, 0.5))

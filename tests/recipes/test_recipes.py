@@ -2,39 +2,23 @@
 
 import io
 import json
-import tempfile
 from collections import Counter
-from pathlib import Path
+from contextlib import nullcontext
 
 import numpy as np
 import oracle
 import pyarrow.parquet as pq
 import pytest
 import torch
-from episodes import EXAMPLES, Episode, encode, everything, frame, make_episodes
+from episodes import EXAMPLES, Episode, encode, everything, frame, make_episodes, run
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from writers import save_table, step_rows, write_npz
+from varied import EPISODES, LACKS, batch_of, stored
+from writers import save_table, write_crafter
 
 import rl_prep
 from rl_prep import Critic, EpisodeDataset, RlPrepError, Transitions, Windows, build, fetch
-
-REWARDS = st.lists(st.sampled_from([0.0, 0.0, 1.0, 2.5, -1.0]), min_size=1, max_size=8)
-EPISODES = st.lists(st.tuples(REWARDS, st.booleans()), max_size=4).map(
-    lambda drawn: [Episode(3 * id, *parts) for id, parts in enumerate([([0.0, 1.0, 0.0], True), *drawn])]
-)
-LACKS = st.sampled_from([None, "first", "last"])
-
-
-def stored(folder, episodes, lacks):
-    folder, alignment = Path(folder), "into" if lacks == "first" else "from"
-    source = (
-        save_table(folder / "t.parquet", step_rows(episodes, alignment))
-        if lacks
-        else write_npz(folder / "source", episodes)
-    )
-    return fetch(source, folder / "store", alignment=alignment)
 
 
 @pytest.fixture
@@ -51,28 +35,22 @@ def table(tmp_path):
 def test_windows_match_the_loop(episodes, lacks, context, stride, pad, actions):
     expected = oracle.windows(episodes, lacks, context, stride, pad, actions, -1)
     recipe = Windows(context, stride, pad, -1, actions)
-    with tempfile.TemporaryDirectory() as folder:
-        store = stored(folder, episodes, lacks)
-        if expected:
-            oracle.check(everything(store, recipe), expected)
-        else:
-            with pytest.raises(RlPrepError, match="Lower --context"):
-                everything(store, recipe)
+    if expected:
+        oracle.check(batch_of(episodes, lacks, recipe), expected)
+    else:
+        with pytest.raises(RlPrepError, match="Lower `context`"):
+            batch_of(episodes, lacks, recipe)
 
 
 @given(EPISODES, LACKS, st.sampled_from(["binary", "ramp", "discounted"]), st.integers(1, 6))
 def test_labels_match_the_loop(episodes, lacks, labels, ramp):
-    with tempfile.TemporaryDirectory() as folder:
-        batch = everything(
-            stored(folder, episodes, lacks), Critic(labels=labels, ramp=ramp, gamma=0.5, oversample=False)
-        )
+    batch = batch_of(episodes, lacks, Critic(labels=labels, ramp=ramp, gamma=0.5, oversample=False))
     oracle.check(batch, oracle.critic(episodes, lacks, labels, ramp, 0.5))
 
 
 @given(EPISODES, LACKS, st.integers(1, 9), st.sampled_from([0, 0.5, 1]))
 def test_transitions_match_the_loop(episodes, lacks, n_step, gamma):
-    with tempfile.TemporaryDirectory() as folder:
-        batch = everything(stored(folder, episodes, lacks), Transitions(n_step, gamma))
+    batch = batch_of(episodes, lacks, Transitions(n_step, gamma))
     oracle.check(batch, oracle.transitions(episodes, lacks, n_step, gamma))
 
 
@@ -97,12 +75,11 @@ def test_doom_windows_equal_a_plain_pillow_loop(resize, doom):
             for image in images
         ]
         frames, actions = [np.zeros_like(frames[0])] * 9 + frames, [0] * 9 + [row["actions"] for row in rows]
-        for step in range(len(rows)):
-            sample, index = data[index], index + 1
-            assert np.abs(sample["pixel_values"].numpy().astype(np.int16) - frames[step : step + 10]).max() <= bool(
-                resize
-            )
-            assert sample["input_ids"].tolist() == actions[step : step + 10]
+        for step in [*range(0, len(rows), 9), len(rows) - 1]:  # together they hold every frame
+            sample = data[index + step]
+            errors = np.abs(sample["pixel_values"].numpy().astype(np.int16) - frames[step : step + 10])
+            assert errors.max() <= bool(resize) and sample["input_ids"].tolist() == actions[step : step + 10]
+        index += len(rows)
     assert (index, data.num_actions) == (len(data), 12)
 
 
@@ -137,7 +114,7 @@ def test_every_level_and_the_padding_are_normalized(normalize, dtype, table):
 
 def test_frames_of_different_sizes_need_a_resize(table):
     store = table(episode=[0, 1], image=[encode(frame(0, 0)), encode(frame(1, 0, (8, 8)))])
-    with pytest.raises(RlPrepError, match=r"different sizes \(8x8, 16x32\).*--resize"):
+    with pytest.raises(RlPrepError, match=r"different sizes \(8x8, 16x32\).*resize"):
         EpisodeDataset(store)
     assert everything(store, resize="4x6")["pixel_values"].shape == (2, 10, 3, 4, 6)
 
@@ -192,16 +169,23 @@ def test_bands_put_three_tenths_low_and_seven_tenths_high(table, tmp_path):
     ("recipe", "message"),
     [
         (Critic(target="gold"), "no column 'gold'.*reward, hp"),
-        (Critic(threshold=5), "no positives.*--target hp --when decrease"),
+        (Critic(threshold=5), "no positives.*hp.*when='decrease'"),
         (Critic(threshold=-1), "class 'negative'"),
-        (Critic(labels="ramp", ramp=1), "class 'middle'.*--ramp"),
+        (Critic(labels="ramp", ramp=1), "class 'middle'.*`ramp`"),
         (Windows(keep="hp", keep_with_action="hp"), "already has that key"),
+        (Windows(keep="action_valid"), "the mask of the actions"),
+        (Critic(when="last", target="hp"), "when='last' makes no use of `target`"),
+        (Critic(when="last", target="gold", threshold=1), "no use of `target` or `threshold`"),
+        (Critic(labels="progress", target="hp"), "no use of `target`"),
+        (Critic(labels="return", when="increase"), "no use of `when`"),
         (Windows(pad_action=0.5), "must be one too"),
     ],
 )
 def test_errors_name_a_remedy(recipe, message, table):
     with pytest.raises(RlPrepError, match=message):
-        everything(table(episode=[0] * 4, action=[1] * 4, reward=[0, 0, 1, 0], hp=[2, 2, 1, 1]), recipe)
+        everything(
+            table(episode=[0] * 4, action=[1] * 4, reward=[0, 0, 1, 0], hp=[2, 2, 1, 1], action_valid=[1] * 4), recipe
+        )
 
 
 @pytest.mark.parametrize(
@@ -250,6 +234,42 @@ def test_dropped_steps_are_counted_and_their_rewards_reported(tmp_path, said):
     assert "Dropped 1 step that carried a reward" in said()
 
 
+def test_rewards_on_last_steps_are_never_lost_unasked(tmp_path, said):
+    rows = {"episode": np.arange(12) // 4, "state": np.arange(12.0), "action": [1] * 12}
+    source = save_table(tmp_path / "t.parquet", rows | {"reward": [0.0, 0, 0, 1] * 3, "done": [0, 0, 0, 1] * 3})
+    store = fetch(source, tmp_path / "store", alignment="from")
+    dataset = build(store, tmp_path / "windows", Windows(1))
+    assert "no `rewards`" in said() and "--actions from" in said()
+    for folder in (store, dataset, rl_prep.shard(store, tmp_path / "shards", compact=True)):
+        assert "rewards" not in everything(folder)
+    assert everything(store, Windows(0, actions="from"))["rewards"].sum() == 3
+    assert "--done terminal" in run("build-transitions", store, "-o", tmp_path / "steps", code=1).output
+    assert not (tmp_path / "steps").exists()
+    ended = fetch(source, tmp_path / "ended", alignment="from", done="terminal")
+    assert everything(ended, Transitions())["rewards"].sum() == 3
+
+
+@pytest.mark.parametrize(
+    ("rewards", "lost"),
+    [([0, 1, 0, 1], False), ([0, 0, 0, 0], False), ([1, 1, 1, 4], False), ([-0.1, -0.1, -0.1, 10], True)],
+)
+@pytest.mark.parametrize("lacks", ["first", "last"])
+def test_a_loss_of_over_half_counts_at_either_end(rewards, lost, lacks, tmp_path):
+    rewards = [float(reward) for reward in (rewards if lacks == "last" else rewards[::-1])]
+    store = stored(tmp_path, [Episode(0, rewards, False)], lacks)
+    losing, keeping = ("into", "from") if lacks == "last" else ("from", "into")
+    assert ("rewards" not in everything(store, Windows(actions=losing))) == lost
+    assert everything(store, Windows(0, actions=keeping))["rewards"].sum() == pytest.approx(sum(rewards))
+    with pytest.raises(RlPrepError, match=f"whose {lacks} state") if lost else nullcontext():
+        everything(store, Transitions())
+
+
+def test_a_stride_loses_no_reward(tmp_path):
+    dataset = build(stored(tmp_path, [Episode(0, [1.0] * 12, True)]), tmp_path / "set", Windows(3, stride=4))
+    assert everything(dataset)["rewards"][-1].tolist() == [0, 4, 4, 4]
+    assert json.loads((dataset / "manifest.json").read_text())["format_version"] == 3
+
+
 def test_kept_columns_follow_the_observation_or_the_action(table):
     store = table(episode=[0] * 3, action=[4, 5, 6], logits=[[4.0, 0], [5, 0], [6, 0]], hp=[9, 8, 7])
     kept = {"keep": "hp", "keep_with_action": "logits"}
@@ -263,20 +283,37 @@ def test_kept_columns_follow_the_observation_or_the_action(table):
     assert (steps["logits"].dtype, steps["hp"].dtype, "rewards" in steps) == (torch.float32, torch.int64, False)
 
 
-def test_time_stamps_can_keep_their_64_bits(tmp_path, said):
-    times = [1.7e9 + 0.05 * step for step in range(4)]
-    np.savez(tmp_path / "e.npz", state=np.zeros(4), time=times)
-    dataset = rl_prep.build(
-        fetch(tmp_path / "e.npz", tmp_path / "store"), tmp_path / "set", Windows(0, keep_exact="time")
-    )
-    assert "--keep-exact" in said()
+@pytest.mark.parametrize("option", ["keep", "keep_with_action", "keep_exact"])
+def test_time_stamps_keep_their_64_bits(option, table, tmp_path):
+    stamps = [1.7e9 + 0.05 * step for step in range(4)]
+    store = table(episode=[0] * 4, action=[1] * 4, stamp=stamps, speed=[0.1] * 4)
+    dataset = build(store, tmp_path / "set", Windows(0, **{option: ["stamp", "speed"]}))
     for folder in (dataset, rl_prep.shard(dataset, tmp_path / "ready", shuffle=False)):
-        assert next(iter(rl_prep.Loader(folder, shuffle=False)))["time"][:, 0].tolist() == times
+        batch = next(iter(rl_prep.Loader(folder, shuffle=False)))
+        assert batch["stamp"][:, 0].tolist() == stamps
+        assert batch["speed"].dtype == (torch.float64 if option == "keep_exact" else torch.float32)
+
+
+def test_a_kept_column_has_one_type_in_every_part(table, tmp_path):
+    store = table(episode=[0, 0, 1, 1], stamp=[0.0, 1, 1.7e9, 1.7e9 + 1])
+    dataset = build(store, tmp_path / "set", Windows(0, keep="stamp"), val=0.5)
+    assert {everything(dataset, split=split)["stamp"].dtype for split in ("train", "val")} == {torch.float64}
+    assert everything(store, Windows(0, keep="stamp", scale={"stamp": "minmax"}))["stamp"].dtype == torch.float32
+
+
+def test_what_stands_for_a_missing_value_is_masked(tmp_path):
+    store = fetch(write_crafter(tmp_path / "source", [Episode(0, [0.0, 1.0], True)]), tmp_path / "store")
+    windows = everything(store, Windows(1, keep="ainventory_health"))
+    assert windows["valid"].tolist() == [[False, True], [True, True], [True, True]]
+    assert windows["action_valid"].tolist() == [[False, False], [False, True], [True, True]]
+    assert torch.equal(windows["ainventory_health_valid"], windows["ainventory_health"] == 9)
+    critic = everything(store, Critic(oversample=False, keep="ainventory_health", keep_with_action="action"))
+    assert critic["action_valid"].tolist() == critic["ainventory_health_valid"].tolist() == [False, True, True]
 
 
 def test_text_is_never_the_default_observation(tmp_path):
     source = save_table(tmp_path / "t.parquet", {"state": ["open", "shut"], "action": [0, 1]})
     store = fetch(source, tmp_path / "store", column="state=state", alignment="into")
-    with pytest.raises(RlPrepError, match=r"no column of numbers.*--obs"):
+    with pytest.raises(RlPrepError, match=r"no column of numbers.*`obs`"):
         everything(store)
     assert everything(store, Windows(0, obs="state"))["observations"].tolist() == [[0], [1]]

@@ -1,8 +1,6 @@
 """Joined steps, extras, stacks and goals for actors: the worked examples, and each against a slow loop."""
 
-import tempfile
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import oracle
@@ -13,35 +11,18 @@ from episodes import PAD, Episode, assert_same, everything, frame, read_off, run
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from varied import EPISODES, LACKS, batch_of, stored
 
 from rl_prep import EpisodeDataset, Goals, Loader, RlPrepError, Transitions, Windows, build, fetch, shard
 from rl_prep.recipes import window_extras
 from rl_prep.recipes.window_extras import EXTRAS
 
-REWARDS = st.lists(st.sampled_from([0.0, 1.0, 2.5, -1.0]), min_size=1, max_size=7)
-EPISODES = st.lists(st.tuples(REWARDS, st.booleans()), max_size=3).map(
-    lambda drawn: [Episode(id, *parts) for id, parts in enumerate([([0.0, 1.0, 0.0], True), *drawn])]
-)
-WRITERS = [
-    (writers.write_npz, None),
-    (writers.write_crafter, None),
-    (writers.write_into_table, "first"),
-    (writers.write_episode_table, "last"),
-]
-SOURCES = st.sampled_from(WRITERS)
 A = {"observations": [[10.0], [11], [12], [13]], "actions": [1, 2, 3], "rewards": [0.0, 5, 1]}
 
 
 def from_arrays(folder, arrays):
     np.savez(folder / "episode.npz", **arrays)
     return fetch(folder / "episode.npz", folder / "store")
-
-
-def batches_of(write, episodes, *recipes):
-    with tempfile.TemporaryDirectory() as folder:
-        alignment = {"alignment": "into"} if write is writers.write_into_table else {}
-        store = fetch(write(Path(folder) / "source", episodes), Path(folder) / "store", **alignment)
-        return [everything(store, recipe) for recipe in recipes]
 
 
 def stacks(frames):
@@ -75,18 +56,18 @@ def test_extras_of_the_worked_example(a):
         "returns": ([0, 6, 6, 1, 0], torch.float32),
         "timesteps": ([0, 0, 1, 2, 3], torch.int64),
     }
-    assert batch.keys() - everything(a, Windows(4)).keys() == set(EXTRAS)
+    assert batch.keys() - everything(a, Windows(4)).keys() == set(EXTRAS) - {"action_valid"}
 
 
 def slow_slot(episode, own, state, stride, side, join):
-    span = stride if join else 1
-    steps = range(state - span, state) if side == "into" else range(state, state + span)
+    steps = range(state - stride, state) if side == "into" else range(state, state + stride)
     real = state in own
     steps = [step if real and 0 <= step < episode.steps else None for step in steps]
     actions = [-3 if step is None else episode.actions[step] for step in steps]
+    nearest = -1 if side == "into" else 0
     return {
-        "actions": actions if join else actions[0],
-        "action_valid": [step is not None for step in steps] if join else steps[0] is not None,
+        "actions": actions if join else actions[nearest],
+        "action_valid": [step is not None for step in steps] if join else steps[nearest] is not None,
         "rewards": sum(episode.rewards[step] for step in steps if step is not None),
         "is_first": state == own[0],
         "is_last": state == own[-1],
@@ -96,23 +77,32 @@ def slow_slot(episode, own, state, stride, side, join):
     }
 
 
-@given(EPISODES, SOURCES, st.integers(0, 3), st.integers(1, 4), st.sampled_from(["into", "from"]), st.booleans())
-def test_windows_equal_a_slow_loop(episodes, source, context, stride, side, join):
-    recipe = Windows(context, stride, pad_action=-3, actions=side, join_steps=join, extra=EXTRAS)
-    (batch,), expected = batches_of(source[0], episodes, recipe), []
+@given(
+    EPISODES,
+    LACKS,
+    st.booleans(),
+    st.integers(0, 3),
+    st.integers(1, 4),
+    st.sampled_from(["into", "from"]),
+    st.booleans(),
+)
+def test_windows_equal_a_slow_loop(episodes, lacks, into, context, stride, side, join):
+    refused = {"is_terminal"} if lacks == "last" else set()
+    recipe = Windows(context, stride, pad_action=-3, actions=side, join_steps=join, extra=sorted({*EXTRAS} - refused))
+    batch, expected = batch_of(episodes, lacks, recipe, into), []
     for episode in episodes:
-        for target in (own := oracle.states(episode, source[1])):
+        for target in (own := oracle.states(episode, lacks)):
             states = range(target - context * stride, target + 1, stride)
             slots = [slow_slot(episode, own, state, stride, side, join) for state in states]
             expected.append({name: [slot[name] for slot in slots] for name in slots[0]})
-    for name in expected[0]:
+    for name in expected[0].keys() - refused:
         assert batch[name].tolist() == [sample[name] for sample in expected], name
 
 
-def test_returns_do_not_depend_on_the_size_of_a_block(monkeypatch):
+def test_returns_do_not_depend_on_the_size_of_a_block(monkeypatch, tmp_path):
     episodes = [Episode(id, [1.0 + step for step in range(steps)], True) for id, steps in enumerate([1, 8, 1, 1, 1, 3])]
     monkeypatch.setattr(window_extras, "_BLOCK_ROWS", 3)
-    (batch,) = batches_of(writers.write_npz, episodes, Windows(0, extra=["returns"]))
+    batch = everything(stored(tmp_path, episodes), Windows(0, extra=["returns"]))
     assert batch["returns"][:, 0].tolist() == [sum(e.rewards[t:]) for e in episodes for t in range(e.steps + 1)]
 
 
@@ -128,12 +118,12 @@ def test_terminals_inside_an_episode_are_marked_and_end_no_return(tmp_path):
 def test_building_says_what_is_left_out(a, tmp_path, said):
     for number, recipe in enumerate([Windows(1, 2, join_steps=True), Windows(0, 2), Windows(1, extra=EXTRAS)]):
         build(a, tmp_path / str(number), recipe)
-    assert "leaves out" not in said() and "terminal state" not in said()
+    assert "of its stride" not in said() and "terminal state" not in said()
     build(a, tmp_path / "strided", Windows(1, 2))
-    assert "--stride 2 leaves out the actions and rewards" in said()
+    assert "one of the 2 actions of its stride" in said()
     cut = fetch(writers.write_episode_table(tmp_path / "source", [Episode(0, [1.0, 2.0], True)]), tmp_path / "cut")
-    build(cut, tmp_path / "flags", Windows(1, extra=["is_terminal"]))
-    assert "No frame shows the terminal state of 1 episode" in said()
+    with pytest.raises(RlPrepError, match="No frame shows the terminal state of 1 of 1"):
+        build(cut, tmp_path / "flags", Windows(1, extra=["is_terminal"]))
 
 
 def test_the_stack_of_the_worked_example(a):
@@ -147,23 +137,24 @@ def slow_stack(episode, lacks, state, stack):
     return [[episode.id, state] if state in own else PAD for state in states]
 
 
-@given(EPISODES, SOURCES, st.integers(2, 4), st.integers(1, 3))
-def test_stacked_transitions_equal_a_slow_loop(episodes, source, stack, n_step):
-    (write, lacks), recipe = source, Transitions(n_step)
-    plain, batch = batches_of(write, episodes, recipe, replace(recipe, stack=stack))
+@given(EPISODES, LACKS, st.booleans(), st.integers(2, 4), st.integers(1, 3))
+def test_stacked_transitions_equal_a_slow_loop(episodes, lacks, into, stack, n_step):
+    plain, batch = (batch_of(episodes, lacks, Transitions(n_step, stack=size), into) for size in (1, stack))
+    by_id = {episode.id: episode for episode in episodes}
     steps = [sample["observations"] for sample in oracle.transitions(episodes, lacks)]
-    ends = [e.steps if e.terminal else oracle.states(e, lacks)[-1] for e in episodes]
+    ends = {e.id: e.steps if e.terminal else oracle.states(e, lacks)[-1] for e in episodes}
     for key, ahead in (("observations", 0), ("next_observations", n_step)):
-        assert stacks(batch[key]) == [slow_stack(episodes[e], lacks, min(t + ahead, ends[e]), stack) for e, t in steps]
+        assert stacks(batch[key]) == [slow_stack(by_id[e], lacks, min(t + ahead, ends[e]), stack) for e, t in steps]
         del batch[key], plain[key]
     assert_same(batch, plain)
 
 
-@given(EPISODES, SOURCES, st.integers(1, 3), st.integers(1, 4), st.sampled_from(["her", "ogbench"]))
-def test_goals_for_actors_equal_a_slow_loop(episodes, source, stack, ahead, convention):
-    (write, lacks), recipe = source, Goals("future=0.5,random=0.3,current=0.2", convention, gamma=0.5)
+@given(EPISODES, LACKS, st.booleans(), st.integers(1, 3), st.integers(1, 4), st.sampled_from(["her", "ogbench"]))
+def test_goals_for_actors_equal_a_slow_loop(episodes, lacks, into, stack, ahead, convention):
+    by_id = {episode.id: episode for episode in episodes}
+    recipe = Goals("future=0.5,random=0.3,current=0.2", convention, gamma=0.5)
     options = {"actor_mix": "future=0.5,random=0.5", "subgoal_steps": ahead, "stop_on_success": True, "stack": stack}
-    plain, batch = batches_of(write, episodes, recipe, replace(recipe, **options))
+    plain, batch = (batch_of(episodes, lacks, one, into) for one in (recipe, replace(recipe, **options)))
     assert batch.keys() - plain.keys() == {"actor_goals", "low_goals", "subgoals"}
     for key in plain.keys() - {"observations", "next_observations", "goals", "discounts"}:
         assert torch.equal(batch[key], plain[key]), key
@@ -171,17 +162,17 @@ def test_goals_for_actors_equal_a_slow_loop(episodes, source, stack, ahead, conv
     seen = {key: stacks(value) for key, value in batch.items() if value.ndim == 4}
     for place, sample in enumerate(oracle.goals(episodes, lacks, plain, convention)):
         (id, step), actor = sample["observations"], seen["actor_goals"][place][-1]
-        low = min(step + ahead, oracle.states(episodes[id], lacks)[-1])
+        low = min(step + ahead, oracle.states(by_id[id], lacks)[-1])
         sub = min(step + ahead, actor[1]) if actor[0] == id and actor[1] > step else low
         wanted = sample | {"actor_goals": actor, "low_goals": [id, low], "subgoals": [id, sub]}
         for key, values in seen.items():
-            assert values[place] == slow_stack(episodes[wanted[key][0]], lacks, wanted[key][1], stack), key
+            assert values[place] == slow_stack(by_id[wanted[key][0]], lacks, wanted[key][1], stack), key
 
 
 def test_actor_goals_follow_their_own_mix_and_draws(a):
-    loader = Loader(EpisodeDataset(a, Goals("future=1", actor_mix="future=0.6,current=0.4")), 3, workers=0)
-    firsts = [(batch, batch["step"] == 0) for _ in range(600) for batch in loader]
-    pairs = np.array([[batch[key][at].item() for key in ("goals", "actor_goals")] for batch, at in firsts])
+    dataset = EpisodeDataset(a, Goals("future=1", actor_mix="future=0.6,current=0.4"))
+    firsts = [dataset.set_epoch(epoch) or dataset[0] for epoch in range(600)]
+    pairs = np.array([[sample[key].item() for key in ("goals", "actor_goals")] for sample in firsts])
     shares = [[np.mean((pairs == [goal, actor]).all(1)) for actor in (10, 11, 12, 13)] for goal in (11, 12, 13)]
     np.testing.assert_allclose(shares, np.outer([1 / 3] * 3, [0.4, 0.2, 0.2, 0.2]), atol=0.04)
 
@@ -223,9 +214,9 @@ def test_stacked_pictures_of_a_sampler_are_normalized_frame_by_frame(store):
     ],
 )
 def test_bad_options_write_nothing(recipe, options, message, a, tmp_path):
-    with pytest.raises(RlPrepError, match=message):
+    with pytest.raises(RlPrepError) as raised:
         build(a, tmp_path / "out", recipe(**options))
-    assert not (tmp_path / "out").exists()
+    assert message in raised.value.args[0] and not (tmp_path / "out").exists()
 
 
 def test_options_refuse_a_store_that_lacks_what_they_need(store, tmp_path):
@@ -233,7 +224,7 @@ def test_options_refuse_a_store_that_lacks_what_they_need(store, tmp_path):
     for options in ({"extra": ["returns"]}, {"extra": ["action_valid"]}, {"join_steps": True}):
         with pytest.raises(RlPrepError, match="the store has n"):
             everything(bare, Windows(**options))
-    with pytest.raises(RlPrepError, match=r"--actor-mix leaves 0\.5 to rollout"):
+    with pytest.raises(RlPrepError, match=r"`actor_mix` leaves 0\.5 to rollout"):
         everything(store, Goals(actor_mix="future=0.5"))
 
 
