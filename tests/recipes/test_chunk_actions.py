@@ -46,6 +46,7 @@ def leg(tmp_path_factory):
 def test_dimensions_are_matched_by_name(leg):
     assert everything(leg, Chunks(1, relative="0-1"))["actions"][0, 0].tolist() == [7, 18, 30]
     assert everything(leg, Chunks(1, relative="0=0,2=1"))["actions"][0, 0].tolist() == [9, 20, 28]
+    assert not everything(leg, Chunks(1, relative="0=0,2=1", scale={"action": "standard"}))["actions"].any()
 
 
 def test_a_name_that_the_state_lacks_is_asked_about(leg, tmp_path):
