@@ -8,18 +8,35 @@ DEMO := out/demo
 # For your own data: make fetch DATASET=owner/name, then make critic and make shard.
 STORE ?= data/store
 CRITIC ?= data/critic
-FROM ?= $(if $(wildcard $(CRITIC)/manifest.json),$(CRITIC),$(STORE))
 CHUNKS ?= data/chunks
 DERIVED ?= data/derived
 MERGED ?= data/merged
 SHARDS ?= data/shards
 
-# $(call flag,NAME,VALUE) gives --NAME VALUE where VALUE is set, and $(call switch,NAME,VALUE) gives --NAME.
-flag = $(if $(2),--$(1) "$(2)")
-switch = $(if $(filter-out 0 no false,$(2)),--$(1))
-CHOICE = $(call flag,episodes,$(EPISODES)) $(call flag,exclude,$(EXCLUDE)) $(if $(WHERE),--where "$$WHERE")
-export WHERE
-COMMON = $(call switch,overwrite,$(OVERWRITE)) $(ARGS)
+# A value is text, which neither make nor the shell may read as code. make expands what the command line set as it
+# exports it, unless that is stopped here. The functions below take a variable's name, and quote its value.
+$(foreach name,$(.VARIABLES),$(if $(filter command,$(origin $(name))),$(eval override $(name) := $$(value $(name)))))
+define NEWLINE
+
+
+endef
+export NEWLINE
+quote = '$(subst $(NEWLINE),'"$$NEWLINE"',$(subst ','\'',$(1)))'
+text = $(call quote,$(value $(1)))
+# $(call flag,val,VAL) gives --val VALUE where VAL is set, and $(call switch,compact,COMPACT) gives --compact.
+flag = $(if $(value $(2)),--$(1) $(call text,$(2)))
+switch = $(if $(filter-out 0 no false,$(value $(2))),--$(1))
+# $(call each,--scale,SCALE) gives --scale ITEM for each item. Spaces part the items, unless they follow a backslash.
+each = $(foreach item,$(subst \ ,%20,$(subst %,%25,$(value $(2)))),$(1) $(call quote,$(subst %25,%,$(subst %20, ,$(item)))))
+# In ARGS, quotes group words as in a shell, and nothing is expanded.
+REQUOTE := import shlex, sys; sys.tracebacklimit = 0; print(shlex.join(shlex.split(sys.argv[1])))
+MORE = $(if $(strip $(value ARGS)),$(or $(shell $(call text,PYTHON) -c '$(REQUOTE)' $(call quote,$(subst $(NEWLINE), ,$(value ARGS)))), \
+	$(error ARGS has a quote that is not closed. Close it, or put a backslash before it)))
+
+CHOICE = $(call flag,episodes,EPISODES) $(call flag,exclude,EXCLUDE) $(call flag,where,WHERE)
+BUILD = $(call flag,val,VAL) $(call flag,val-episodes,VAL_EPISODES) $(call flag,seed,SEED) $(call flag,scaling,SCALING) $(CHOICE)
+COMMON = $(call switch,overwrite,OVERWRITE) $(MORE)
+LATEST = $(if $(value FROM),FROM,$(shell test -f $(call text,CRITIC)/manifest.json && echo CRITIC || echo STORE))
 
 .DEFAULT_GOAL := help
 .PHONY: help install demo test test-floors test-lerobot lint fetch derive merge critic chunks shard inspect clean bench bench-scale \
@@ -27,13 +44,14 @@ COMMON = $(call switch,overwrite,$(OVERWRITE)) $(ARGS)
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-20s %s\n", $$1, $$2}' Makefile
-	@echo "critic and chunks also take EPISODES, EXCLUDE and WHERE."
+	@echo "critic and chunks also take VAL, VAL_EPISODES, SEED, SCALING, EPISODES, EXCLUDE and WHERE."
 	@echo "The targets that write also take OVERWRITE=1, and ARGS=\"...\" for any other option."
+	@echo "STORES, SCALE and RENAME are lists. Put a backslash before a space that is part of an item."
 
 install: $(INSTALLED) ## Create .venv with the pinned development versions
 
 $(INSTALLED): pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+	$(call text,PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
@@ -48,14 +66,14 @@ demo: install ## Run fetch, build and shard on the Doom and Crafter episodes in 
 	$(BIN)/python examples/load_shard.py $(DEMO)/doom-shards $(DEMO)/crafter-shards
 
 test: install ## Run the tests
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(MORE)
 
 # The oldest av and huggingface_hub that pyproject.toml allows, and the HTTP client of that huggingface_hub.
 FLOORS := av==15.0.0 huggingface_hub==1.33.0 httpx==0.29.0 httpcore==1.0.9
 FLOOR_TESTS := tests/disk/test_video_tags.py tests/disk/test_decoder_pool.py \
 	tests/compatibility/test_format_v1.py tests/ingest/test_videos.py \
 	tests/sources/formats/test_lerobot.py tests/sources/places/test_hub.py
-AT_FLOORS := PYTHONPATH="$(CURDIR)/.venv-floors"
+AT_FLOORS := PYTHONPATH=$(call text,CURDIR)/.venv-floors
 
 .venv-floors/.installed: Makefile $(INSTALLED)
 	rm -rf .venv-floors
@@ -67,16 +85,16 @@ test-floors: .venv-floors/.installed ## Run the video and Hub tests on the oldes
 	$(AT_FLOORS) $(BIN)/python -c 'import av, huggingface_hub as hub; \
 		found = {f"{package.__name__}=={package.__version__}" for package in (av, hub)}; \
 		assert found <= set("$(FLOORS)".split()), f"{found} were imported, not the floors"'
-	$(AT_FLOORS) $(BIN)/pytest -p no:huggingface_hub -n auto --maxprocesses 4 --dist worksteal $(FLOOR_TESTS) $(ARGS)
+	$(AT_FLOORS) $(BIN)/pytest -p no:huggingface_hub -n auto --maxprocesses 4 --dist worksteal $(FLOOR_TESTS) $(MORE)
 
 .venv-lerobot/.installed: pyproject.toml
-	$(LEROBOT_PYTHON) -m venv .venv-lerobot
+	$(call text,LEROBOT_PYTHON) -m venv .venv-lerobot
 	.venv-lerobot/bin/pip install --quiet --editable ".[dev]" "lerobot[dataset]==0.7.1"
 	.venv-lerobot/bin/pip check
 	touch $@
 
 test-lerobot: .venv-lerobot/.installed ## Run the tests beside LeRobot; downloads gigabytes [LEROBOT_PYTHON]
-	.venv-lerobot/bin/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+	.venv-lerobot/bin/pytest -n auto --maxprocesses 4 --dist worksteal $(MORE)
 
 lint: install ## Run ruff on everything, and strict mypy and the check of the layers on the source
 	$(BIN)/ruff check .
@@ -84,40 +102,39 @@ lint: install ## Run ruff on everything, and strict mypy and the check of the la
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-fetch: install ## DATASET=owner/name [STORE REVISION CONFIG SPLIT SUBDIR EPISODES MAX_EPISODES CAMERA]
-	@test -n "$(DATASET)" || { echo "Name the episodes: make fetch DATASET=owner/name, or a folder."; exit 2; }
-	$(RL_PREP) fetch "$(DATASET)" -o "$(STORE)" $(call flag,revision,$(REVISION)) $(call flag,config,$(CONFIG)) \
-		$(call flag,split,$(SPLIT)) $(call flag,subdir,$(SUBDIR)) $(call flag,episodes,$(EPISODES)) \
-		$(call flag,max-episodes,$(MAX_EPISODES)) $(call flag,camera,$(CAMERA)) $(COMMON)
+fetch: install ## DATASET=owner/name [STORE REVISION CONFIG SPLIT SUBDIR EPISODES MAX_EPISODES CAMERA ALIGNMENT]
+	@test -n $(call text,DATASET) || { echo "Name the episodes: make fetch DATASET=owner/name, or a folder."; exit 2; }
+	$(RL_PREP) fetch $(call text,DATASET) -o $(call text,STORE) $(call flag,revision,REVISION) $(call flag,config,CONFIG) \
+		$(call flag,split,SPLIT) $(call flag,subdir,SUBDIR) $(call flag,episodes,EPISODES) \
+		$(call flag,max-episodes,MAX_EPISODES) $(call flag,camera,CAMERA) $(call flag,alignment,ALIGNMENT) $(COMMON)
 
-critic: install ## Build a critic set [STORE CRITIC TARGET WHEN THRESHOLD LABELS CONTEXT STRIDE SIZE VAL SEED]
-	$(RL_PREP) build-critic "$(STORE)" -o "$(CRITIC)" $(call flag,target,$(TARGET)) $(call flag,when,$(WHEN)) \
-		$(call flag,threshold,$(THRESHOLD)) $(call flag,labels,$(LABELS)) $(call flag,size,$(SIZE)) \
-		$(call flag,context,$(CONTEXT)) $(call flag,stride,$(STRIDE)) \
-		$(call flag,val,$(VAL)) $(call flag,seed,$(SEED)) $(CHOICE) $(COMMON)
+critic: install ## Build a critic set [STORE CRITIC TARGET WHEN THRESHOLD LABELS CONTEXT STRIDE SIZE]
+	$(RL_PREP) build-critic $(call text,STORE) -o $(call text,CRITIC) $(call flag,target,TARGET) $(call flag,when,WHEN) \
+		$(call flag,threshold,THRESHOLD) $(call flag,labels,LABELS) $(call flag,size,SIZE) \
+		$(call flag,context,CONTEXT) $(call flag,stride,STRIDE) $(BUILD) $(COMMON)
 
-chunks: install ## Build action chunks [STORE CHUNKS HORIZON HISTORY START RELATIVE KEYS SCALE VAL SEED]
-	$(RL_PREP) build-chunks "$(STORE)" -o "$(CHUNKS)" $(call flag,horizon,$(HORIZON)) $(call flag,history,$(HISTORY)) \
-		$(call flag,start,$(START)) $(call flag,relative,$(RELATIVE)) $(call flag,keys,$(KEYS)) \
-		$(foreach pair,$(SCALE),--scale "$(pair)") $(call flag,val,$(VAL)) $(call flag,seed,$(SEED)) $(CHOICE) $(COMMON)
+chunks: install ## Build action chunks [STORE CHUNKS HORIZON HISTORY START RELATIVE ANGLES KEYS SCALE]
+	$(RL_PREP) build-chunks $(call text,STORE) -o $(call text,CHUNKS) $(call flag,horizon,HORIZON) $(call flag,history,HISTORY) \
+		$(call flag,start,START) $(call flag,relative,RELATIVE) $(call flag,angles,ANGLES) $(call flag,keys,KEYS) \
+		$(call each,--scale,SCALE) $(BUILD) $(COMMON)
 
-derive: install ## NAME=stream, and MODEL, FUNCTION or TABLE [STORE DERIVED OBS CONTEXT RESIZE DTYPE DEVICE ROLE]
-	$(RL_PREP) derive "$(STORE)" -o "$(DERIVED)" $(call flag,name,$(NAME)) $(call flag,model,$(MODEL)) \
-		$(call flag,function,$(FUNCTION)) $(call flag,table,$(TABLE)) $(call flag,obs,$(OBS)) \
-		$(call flag,context,$(CONTEXT)) $(call flag,resize,$(RESIZE)) $(call flag,dtype,$(DTYPE)) \
-		$(call flag,device,$(DEVICE)) $(call flag,role,$(ROLE)) $(COMMON)
+derive: install ## NAME=stream, and MODEL, FUNCTION or TABLE [STORE DERIVED OBS CONTEXT RESIZE DTYPE DEVICE ROLE ALIGNMENT]
+	$(RL_PREP) derive $(call text,STORE) -o $(call text,DERIVED) $(call flag,name,NAME) $(call flag,model,MODEL) \
+		$(call flag,function,FUNCTION) $(call flag,table,TABLE) $(call flag,obs,OBS) \
+		$(call flag,context,CONTEXT) $(call flag,resize,RESIZE) $(call flag,dtype,DTYPE) \
+		$(call flag,device,DEVICE) $(call flag,role,ROLE) $(call flag,alignment,ALIGNMENT) $(COMMON)
 
 merge: install ## STORES="data/a data/b" [MERGED RENAME]
-	@test -n "$(STORES)" || { echo 'Name the stores: make merge STORES="data/a data/b".'; exit 2; }
-	$(RL_PREP) merge $(STORES) -o "$(MERGED)" $(foreach pair,$(RENAME),--rename "$(pair)") $(COMMON)
+	@test -n $(call text,STORES) || { echo 'Name the stores: make merge STORES="data/a data/b".'; exit 2; }
+	$(RL_PREP) merge $(call each,,STORES) -o $(call text,MERGED) $(call each,--rename,RENAME) $(COMMON)
 
 inspect: install ## Audit the critic set, or else the store [FROM]
-	$(RL_PREP) inspect "$(FROM)" $(ARGS)
+	$(RL_PREP) inspect $(call text,$(LATEST)) $(MORE)
 
-shard: install ## Shard the critic set, or else the store [FROM SHARDS RESIZE BATCH_SIZE NORMALIZE DTYPE COMPACT=1]
-	$(RL_PREP) shard "$(FROM)" -o "$(SHARDS)" $(call flag,resize,$(RESIZE)) $(call flag,batch-size,$(BATCH_SIZE)) \
-		$(call flag,normalize,$(NORMALIZE)) $(call flag,dtype,$(DTYPE)) $(call flag,seed,$(SEED)) \
-		$(call switch,compact,$(COMPACT)) $(COMMON)
+shard: install ## Shard the critic set, or else the store [FROM SHARDS RESIZE BATCH_SIZE NORMALIZE DTYPE SEED COMPACT=1]
+	$(RL_PREP) shard $(call text,$(LATEST)) -o $(call text,SHARDS) $(call flag,resize,RESIZE) $(call flag,batch-size,BATCH_SIZE) \
+		$(call flag,normalize,NORMALIZE) $(call flag,dtype,DTYPE) $(call flag,seed,SEED) \
+		$(call switch,compact,COMPACT) $(COMMON)
 
 examples: example-world-model example-latents example-critic example-policy example-goals example-record ## Run every example
 
@@ -152,24 +169,24 @@ example-record: install ## Record Gymnasium episodes, fetch them and inspect the
 	$(RL_PREP) inspect out/examples/cartpole
 
 .venv-peers/.installed: benchmarks/peers.txt
-	$(PYTHON) -m venv .venv-peers
+	$(call text,PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install --quiet --requirement benchmarks/peers.txt
 	touch $@
 
 .venv-robot/.installed: benchmarks/robot_peers.txt
-	$(LEROBOT_PYTHON) -m venv .venv-robot
+	$(call text,LEROBOT_PYTHON) -m venv .venv-robot
 	.venv-robot/bin/pip install --quiet --requirement benchmarks/robot_peers.txt
 	touch $@
 
 # The robot job's peers take several gigabytes, Python 3.12 and FFmpeg. ROBOT=0 leaves that part out.
 ROBOT ?= 1
-WITH_ROBOT = $(call switch,robot,$(ROBOT))
+WITH_ROBOT = $(call switch,robot,ROBOT)
 
 bench: install .venv-peers/.installed $(if $(WITH_ROBOT),.venv-robot/.installed) ## Measure speed beside peers and limits [ROBOT=0]
-	$(BIN)/python -m benchmarks.speed $(if $(WITH_ROBOT),,--without robot) $(ARGS)
+	$(BIN)/python -m benchmarks.speed $(if $(WITH_ROBOT),,--without robot) $(MORE)
 
 bench-scale: install .venv-peers/.installed ## Measure how time and memory grow with the data
-	$(BIN)/python -m benchmarks.scale $(ARGS)
+	$(BIN)/python -m benchmarks.scale $(MORE)
 
 clean: ## Remove out/ and the caches; data/ and the environments stay
 	rm -rf out build dist .mypy_cache .pytest_cache .ruff_cache .import_linter_cache .hypothesis
