@@ -39,6 +39,21 @@ def _uniform(shape: tuple[int, ...], generator: torch.Generator | None, device: 
     return torch.rand(shape, generator=generator, device=generator.device if generator else device).to(device)
 
 
+def _has_context(batch: Batch, name: str) -> bool:
+    """Whether a key's second axis is time. Its shape alone cannot tell, since 3 may as well be red, green and blue."""
+    shape, kind = batch[name].shape, name.partition(".")[0]
+    if f"{name}_is_pad" in batch:  # LeRobot's keys, whose actions lie ahead
+        return name != "action"
+    if kind == "pixel_values" or "valid" not in batch:
+        return len(shape) == 5
+    if shape[:2] != batch["valid"].shape:
+        return False
+    if kind in ("observations", "negatives", "valid"):
+        return True
+    is_one_slot = any(shape[1:] == other.shape[2:] for other in _under(batch, "pixel_values").values())
+    return "labels" not in batch and not is_one_slot  # a critic set keeps columns only for its last row
+
+
 def _windows(batch: Batch, keys: str | Sequence[str] | None) -> Batch:
     """The tensors [B, K, ...] that `drop_context` changes."""
     if keys is None:
@@ -47,18 +62,12 @@ def _windows(batch: Batch, keys: str | Sequence[str] | None) -> Batch:
     if not found or not all(found):
         raise OptionError(f"drop_context cannot find {keys!r} in the batch. Give keys= some of: {listing(batch, 30)}.")
     windows = {name: tensor for tensors in found for name, tensor in tensors.items()}
-    frames = _under(windows, "pixel_values")
-    _check_normalized(frames, "drop_context")
-    slots = batch.get("valid", next(iter(windows.values()))).shape[:2]
-    # The shape of a latent cannot tell whether its second axis is time, but the rest of a recipe's batch can.
-    single_steps = "valid" not in batch and ("labels" in batch or bool(_under(batch, "next_observations")))
+    _check_normalized(_under(windows, "pixel_values"), "drop_context")
     for name, tensor in windows.items():
-        if name in frames and tensor.ndim != 5:
-            raise OptionError(f"drop_context needs a batch of windows, [B, K, C, H, W], not {list(tensor.shape)}.")
-        if name not in frames and (single_steps or tensor.ndim < 2 or tensor.shape[:2] != slots):
+        if isinstance(tensor, list) or not _has_context(batch, name):
             raise OptionError(
-                f"drop_context needs windows, [B, K, ...], but {name!r}, {list(tensor.shape)}, has no axis of "
-                "context. Use windows, or a critic set with --context."
+                f"drop_context needs windows, [B, K, ...] beside their mask `valid`, but {name!r} has no axis of "
+                "context. Use windows, a critic set with --context, or chunks with --history."
             )
     return windows
 
@@ -94,11 +103,17 @@ def _sources_of_negatives(batch: Batch) -> Batch:
     return frames
 
 
-def _guess_mode(frames: torch.Tensor) -> str:
-    low, high = float(frames.min()), float(frames.max())
-    if high > 3:
-        return "none"
-    return "imagenet" if max(-low, high) > 1.01 else "symmetric" if low < 0 else "unit"
+def _mode_of(frames: torch.Tensor) -> str:
+    """The normalization whose 256 levels the frames have. A range cannot tell: bright frames may all be above 0."""
+    some = torch.stack(frames.detach().flatten(0, -4).aminmax(dim=-1), -1).cpu()  # each row's darkest and brightest
+    some = some[some.flatten(1).any(1)]  # drop_context writes 0, whatever the levels are
+    for mode in ("symmetric", "imagenet", "unit", "none"):
+        line = TorchNormalizer.of(mode, "float32")
+        if torch.equal(line.apply(torch.from_numpy(line.undo(some))).to(some.dtype), some):
+            return mode
+    raise OptionError(
+        'noise_negatives cannot tell how these frames were normalized. Say it, as in normalize="symmetric".'
+    )
 
 
 def noise_negatives(
@@ -107,7 +122,7 @@ def noise_negatives(
     """Add `negatives`: frames of the batch, chosen at random and mixed with uniform noise, by less than `strength`.
 
     Transitions also get `next_negatives`, from the same samples. The noise covers the normalized range. Inside a
-    loader's transform that range is known. Elsewhere pass `normalize`, or it is told from the batch's own values.
+    loader's transform that range is known. Elsewhere it is read from the frames' levels, or given as `normalize`.
     """
     frames = _sources_of_negatives(batch)
     _check_normalized(frames, "noise_negatives")
@@ -117,7 +132,7 @@ def noise_negatives(
     size, device = len(first), first.device
     chosen = (_uniform((size,), generator, device) * size).long().clamp(max=size - 1)
     share = _uniform((size,) + (1,) * (first.ndim - 1), generator, device) * number("strength", strength, 0, 1)
-    line = TorchNormalizer.of(normalize or _mode.get() or _guess_mode(first), "float32")
+    line = TorchNormalizer.of(normalize or _mode.get() or _mode_of(first), "float32")
     result = dict(batch)
     for name, tensor in frames.items():
         noise = line.apply(_uniform(tuple(tensor.shape), generator, device) * 255)

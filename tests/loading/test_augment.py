@@ -4,7 +4,8 @@ import pytest
 import torch
 from episodes import read_off
 
-from rl_prep import Critic, EpisodeDataset, RlPrepError, Transitions, Windows, drop_context, noise_negatives
+from rl_prep import Chunks, Critic, EpisodeDataset, RlPrepError, Transitions, Windows, drop_context, noise_negatives
+from rl_prep.loading.normalize import TorchNormalizer
 
 
 def seeded():
@@ -69,3 +70,39 @@ def test_keys_choose_what_loses_its_context(recipe, store):
 def test_single_steps_have_no_context_to_drop(recipe, store):
     with pytest.raises(RlPrepError, match="windows"):
         drop_context(EpisodeDataset(store, recipe)[:])
+
+
+def test_an_axis_of_three_colours_or_components_is_not_taken_for_context(store):
+    windows = EpisodeDataset(store, Windows(context=2))[:]
+    single = EpisodeDataset(store, Chunks(keys="lerobot", obs=["image", "state"]))[:]
+    for batch, key in [
+        (single, "image"),
+        (single, "action"),
+        ({"observations": single["image"]}, None),
+        (windows | {"target": windows["pixel_values"][:, -1]}, "target"),
+        (EpisodeDataset(store, Critic(context=1, keep="state"))[:], "state"),
+    ]:
+        with pytest.raises(RlPrepError, match="no axis of context"):
+            drop_context(batch, p=1, keys=key)
+
+
+def test_a_history_under_lerobots_keys_is_context(store):
+    batch = EpisodeDataset(store, Chunks(keys="lerobot", history=3, obs=["image", "state"]))[:]
+    dropped = drop_context(batch, p=1, keys=["image", "state"])
+    for key in ("image", "state"):
+        assert not dropped[key][:, :2].any() and torch.equal(dropped[key][:, 2], batch[key][:, 2])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("mode", ["symmetric", "unit", "imagenet", "none"])
+@pytest.mark.parametrize("levels", [range(200, 256), range(100, 140), range(3), (0, 255)])
+def test_the_normalization_is_told_also_from_bright_grey_and_dark_frames(levels, mode, dtype):
+    pixels = torch.tensor(levels, dtype=torch.uint8)[torch.randint(len(levels), (4, 2, 3, 4, 4), generator=seeded())]
+    batch = drop_context({"pixel_values": TorchNormalizer.of(mode, dtype).apply(pixels)}, seeded(), p=0.5)
+    told, read = (noise_negatives(batch, seeded(), normalize=given)["negatives"] for given in (mode, None))
+    assert torch.equal(told, read)
+
+
+def test_frames_that_were_changed_need_their_normalization_named():
+    with pytest.raises(RlPrepError, match="normalize="):
+        noise_negatives({"pixel_values": torch.rand(2, 3, 4, 4, generator=seeded())})
