@@ -17,7 +17,6 @@ def features(batch):
 
 
 def main(dataset, checkpoint, stop_at):
-    distributed.init_process_group("gloo")
     torch.manual_seed(0)
     loader = rl_prep.Loader(dataset, 128, infinite=True, drop_last=True)  # takes its rank from torch.distributed
     sample = features(loader.dataset[::10])
@@ -49,7 +48,6 @@ def main(dataset, checkpoint, stop_at):
     if distributed.get_rank() == 0:  # the loader's state is the same on every rank
         torch.save({"step": step, **{name: part.state_dict() for name, part in parts.items()}}, checkpoint)
     say(f"stopped at step {step}")
-    distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
@@ -57,4 +55,7 @@ if __name__ == "__main__":
     parser.add_argument("dataset")
     parser.add_argument("checkpoint", type=Path)
     parser.add_argument("--stop-at", type=int, default=2000)
-    main(**vars(parser.parse_args()))
+    arguments = parser.parse_args()
+    distributed.init_process_group("gloo")
+    main(**vars(arguments))
+    distributed.destroy_process_group()  # only now: a model that outlives its group can hang as it is freed

@@ -1,6 +1,8 @@
 """The examples that are quick enough. `make examples` runs all of them in full."""
 
+import json
 import re
+import runpy
 import socket
 import subprocess
 import sys
@@ -18,10 +20,28 @@ def python(*arguments):
     ).stdout
 
 
-def torchrun(*arguments):
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as free:
-        meeting = ["--master-addr", "127.0.0.1", "--master-port", free.getsockname()[1]]
+        return free.getsockname()[1]
+
+
+def torchrun(*arguments):
+    meeting = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
     return python("-m", "torch.distributed.run", "--nproc-per-node", 2, *meeting, *arguments)
+
+
+# Like torchrun, for several runs of one script, but it forks its two ranks, and so imports torch only once.
+FORKING_TORCHRUN = """
+import json, os, runpy, sys, torch, torch._dynamo, rl_prep.loading.loader
+
+def start(rank, port, *arguments):
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    sys.argv = list(arguments)
+    runpy.run_path(arguments[0], run_name="__main__")
+
+for run in json.loads(sys.argv[1]):
+    torch.multiprocessing.start_processes(start, tuple(run), nprocs=2, start_method="fork")
+"""
 
 
 @pytest.fixture(scope="module")
@@ -40,11 +60,11 @@ def test_recorded_actions_line_up_with_their_effects(cartpole):
 def test_training_that_is_stopped_and_resumed_ends_the_same(cartpole, tmp_path):
     dataset = build(cartpole, tmp_path / "goals", Goals())
 
-    def train(checkpoint, stop):
-        return torchrun(ROOT / "examples/goals.py", dataset, tmp_path / checkpoint, "--stop-at", stop)
-
-    train("unbroken", 12), train("resumed", 5)
-    assert re.search("resumed at step 5", train("resumed", 12))
+    runs = [
+        [free_port(), ROOT / "examples/goals.py", dataset, tmp_path / checkpoint, "--stop-at", stop]
+        for checkpoint, stop in (("unbroken", 12), ("resumed", 5), ("resumed", 12))
+    ]
+    assert "resumed at step 5" in python("-c", FORKING_TORCHRUN, json.dumps([list(map(str, run)) for run in runs]))
     unbroken, resumed = (torch.load(tmp_path / name, weights_only=True) for name in ("unbroken", "resumed"))
     torch.testing.assert_close(unbroken["model"], resumed["model"], rtol=0, atol=0)
 
@@ -57,7 +77,8 @@ def test_the_manuals_plain_loop_runs_under_torchrun(doom, tmp_path, monkeypatch)
     assert re.findall("<(.*?)>", torchrun("train.py")) == ["3 2", "3 2"]
 
 
-def test_a_chunked_policy_acts_much_better_than_chance(tmp_path):
-    printed = python(ROOT / "examples/policy.py", tmp_path, "--steps", 2000, "--trials", 10)
+def test_a_chunked_policy_acts_much_better_than_chance(tmp_path, capsys):
+    runpy.run_path(str(ROOT / "examples/policy.py"))["main"](tmp_path, episodes=100, steps=1500, trials=10)
+    printed = capsys.readouterr().out
     returns = {name: int(value) for name, value in re.findall(r"^(\w+)[ \w]*: (-\d+) \+-", printed, re.MULTILINE)}
     assert returns["learned"] > (3 * returns["demonstrator"] + returns["random"]) / 4 > returns["random"]
