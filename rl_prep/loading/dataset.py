@@ -1,6 +1,6 @@
 """The map-style dataset."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import cached_property, partial
 from typing import Any
@@ -9,15 +9,18 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike
 
+from rl_prep.batches.cropping import Cropping
 from rl_prep.core.arrays import Array
 from rl_prep.core.draws import Draws
 from rl_prep.core.errors import FolderError
 from rl_prep.core.ids import Ids
 from rl_prep.core.options import StrPath, parse_resize, whole
 from rl_prep.core.plans import convert
+from rl_prep.core.progress import warn
+from rl_prep.disk.manifest import CompactManifest, StoreManifest
 from rl_prep.loading.batcher import Batch, Batcher, remembered_cropping
 from rl_prep.loading.collate import as_samples
-from rl_prep.loading.epoch import NumberInEpoch, SharedEpoch
+from rl_prep.loading.epoch import NumberInEpoch, SharedEpoch, is_forwarded
 from rl_prep.loading.normalize import TorchNormalizer
 from rl_prep.recipes.base import Recipe
 from rl_prep.sets.choice import Choice
@@ -29,7 +32,7 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
     """The samples of a store, a dataset or compact shards. An integer gives one; a slice or a list gives a batch.
 
     `recipe` defaults to the folder's own, and for a bare store to `Windows(context=9)`. `normalize` and `dtype`
-    default to what compact shards were made with, else to "symmetric" and torch.float32.
+    default to what compact shards were made with, else to "symmetric" ("unit" under LeRobot's keys) and float32.
     """
 
     def __init__(
@@ -55,12 +58,15 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
         dataset = dataset if recipe is None else dataset.with_recipe(recipe)
         chosen = Choice(episodes=episodes, exclude=exclude, where=where)
         dataset = dataset.narrowed(chosen, split)
-        defaults = dataset.store.batches
+        defaults = dataset.batches
         normalizer = TorchNormalizer.of(normalize or defaults.normalize, dtype or defaults.dtype)
         size = None if resize is None else parse_resize(resize)
         cropping = remembered_cropping(dataset).overridden(crop, shift, draw_per)
         self._batcher = Batcher(dataset.resized(size, fit), split, normalizer, cropping)
-        self._fingerprint = self._batcher.fingerprint
+        self._fingerprint, self._form = self._batcher.fingerprint, _form(self._batcher, cropping)
+        if recipe is not None or isinstance(dataset.folder.manifest, StoreManifest):  # else `build` has said them
+            for message in () if "_reopen" in vars(self) else self._batcher.samples.warnings:
+                warn(message)
         self._epochs = SharedEpoch() if self._batcher.draws else None
         self._reopen = partial(
             EpisodeDataset.__init__,
@@ -110,7 +116,7 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
         return {name: column.texts for name, column in self._batcher.dataset.set.columns.items() if column.texts}
 
     def set_epoch(self, epoch: int) -> None:
-        """Make other random draws. It reaches a DataLoader's workers, also persistent ones."""
+        """Make this epoch's draws from now on, also in a DataLoader's workers, instead of fresh ones in each pass."""
         epoch = whole("epoch", epoch)
         if self._epochs:
             self._epochs.set(epoch)
@@ -130,11 +136,14 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
             return convert(self._batch(np.zeros(1, int)), lambda tensor: tensor[:0], self._batcher.aliases)
         return self._batch(numbers)
 
-    def __getitems__(self, indices: Sequence[Any]) -> list[Batch]:
-        """What a DataLoader calls: the samples, as views of one batch that is made in one go."""
+    @property
+    def __getitems__(self) -> Callable[[Sequence[Any]], list[Batch]] | None:
+        """What a DataLoader calls. A wrapper that passes attributes on gets None, so its own `__getitem__` runs."""
+        return None if is_forwarded() else self.__samples
+
+    def __samples(self, indices: Sequence[Any]) -> list[Batch]:
+        """Views of one batch that is made in one go."""
         epochs = {getattr(index, "epoch", None) for index in indices}
-        if self._epochs and epochs == {None} and self._batcher.split == "train":
-            self._epochs.count(len(indices), len(self))
         if (
             len(epochs) != 1
             or overrides_getitem(self)
@@ -145,30 +154,58 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
         return as_samples(batch | {key: batch[key].clone() for key in self._batcher.aliases if key in batch})
 
     def _batch(self, numbers: Array, first: object = None) -> Batch:
-        """The draws are those of `set_epoch`, or of the sampler that gave `first`, whichever is further on."""
-        epoch = max(self._epochs.get() if self._epochs else 0, first.epoch if isinstance(first, NumberInEpoch) else 0)
         size, batcher = len(self._batcher.samples), self._batcher
         if numbers.ndim > 1 or numbers.dtype.kind not in "iu":
             raise TypeError("Index the dataset with an integer, a slice or a flat list of integers.")
         if len(outside := numbers[(numbers < -size) | (numbers >= size)]):
             raise IndexError(f"There is no sample {outside[0]}: the dataset has {size:,}.")
         numbers = numbers.astype(np.int64) % size
-        plan = batcher.plan(numbers, Draws(self._seed, epoch, numbers))
+        plan = batcher.plan(numbers, Draws(self._seed, self.__epoch(numbers, first), numbers))
         return batcher.batches(batcher.prepare(plan), len(numbers))[0]
+
+    def __epoch(self, numbers: Array, first: object) -> int:
+        """The later of `set_epoch`'s and that of the sampler that gave `first`. Validation does not count passes."""
+        if self._epochs is None:
+            return 0
+        if isinstance(first, NumberInEpoch):
+            return max(self._epochs.get(), first.epoch)
+        if self._batcher.split == "val":
+            return self._epochs.get()
+        return self._epochs.of_pass(numbers, len(self._batcher.samples))
 
     def __getstate__(self) -> dict[str, Any]:
         """Spawned workers open the folder again, instead of being sent its mapped files."""
         return {name: value for name, value in vars(self).items() if name != "_batcher"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state["_reopen"](self)
-        if self._fingerprint != state["_fingerprint"]:
+        self._reopen = state["_reopen"]  # which tells `__init__` that the warnings were said before
+        self._reopen(self)
+        changes = ["its episodes, recipe or split are others"] * (self._fingerprint != state["_fingerprint"]) or [
+            f"{name} was {before} and is now {self._form.get(name)}"
+            for name, before in state.get("_form", {}).items()
+            if self._form.get(name) != before
+        ]
+        if changes:
             raise FolderError(
-                f"{self._batcher.dataset.folder.path} changed after the dataset was opened. Open it again."
+                f"{self._batcher.dataset.folder.path} changed after the dataset was opened: {', '.join(changes)}. "
+                "Open it again, or make the folder as it was."
             )
         vars(self).update(state)
         if "_epochs" not in state:  # release 0.1 pickled a plain number
             self.set_epoch(state["_epoch"])
+
+
+def _form(batcher: Batcher, cropping: Cropping) -> dict[str, Any]:
+    """What a folder decides about the batches besides the fingerprint, which compact shards share with their store."""
+    form: dict[str, Any] = {"the length": len(batcher.samples)}
+    if cameras := [batcher.dataset.set.cameras[name] for name in batcher.samples.cameras]:
+        manifest = batcher.dataset.store.folder.manifest
+        form |= {"dtype": batcher.normalizer.dtype_name, "normalize": batcher.normalizer.mode, **asdict(cropping)}
+        form |= {"the frames' shape": [camera.shape for camera in cameras]}
+        if isinstance(manifest, CompactManifest):
+            form |= {"resize": manifest.batches.resize, "fit": manifest.batches.fit}
+            form |= {name: manifest.options.get(name) for name in ("codec", "quality")}
+    return form
 
 
 def overrides_getitem(data: EpisodeDataset) -> bool:

@@ -1,6 +1,8 @@
 """Moving batches to a device. On CUDA, uint8 goes through pinned memory on a stream of its own, so that the copy
 overlaps the model's work, and is normalized there."""
 
+import os
+
 import torch
 
 from rl_prep.core.errors import OptionError
@@ -19,6 +21,15 @@ def checked_device(device: torch.device | str | int) -> torch.device:
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise OptionError(f'torch finds no GPU {device}. Use device="cpu", or install a CUDA build of torch.')
     return device
+
+
+def own_device(device: torch.device) -> torch.device:
+    """A bare "cuda" is the GPU that this process has chosen. torchrun chooses none, and so leaves all ranks on 0."""
+    if device.type != "cuda" or device.index is not None:
+        return device
+    local = os.environ.get("LOCAL_RANK", "")
+    of_rank = int(local) % torch.cuda.device_count() if local.isdecimal() else 0
+    return torch.device("cuda", torch.cuda.current_device() or of_rank)
 
 
 class Mover:

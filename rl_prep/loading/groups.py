@@ -12,7 +12,6 @@ from rl_prep.core.draws import Draws
 from rl_prep.core.errors import OptionError
 from rl_prep.core.messages import listing
 from rl_prep.core.options import number
-from rl_prep.core.progress import warn
 from rl_prep.core.ranges import Ranges
 from rl_prep.core.streams import Stream
 from rl_prep.disk.manifest import digest
@@ -45,11 +44,14 @@ def _shares(column: Stream, values: Array, given: Mapping[Any, float] | None) ->
                 f"No sample has {value!r} as its {column.name}. Choose from: {listing(map(repr, labels), 30)}."
             )
         shares[named] = number(f"The share of {value!r}", share, 0, math.inf) / named.sum()
-    if missing := [label for label, share in zip(labels, shares, strict=True) if np.isnan(share)]:
-        warn(f"shares does not name {listing(map(repr, missing))}, so those samples are never drawn.")
     if not np.nansum(shares):
         raise OptionError("The shares are all zero. Give at least one value a share above zero.")
-    return np.where(np.isnan(shares), 0, shares)
+    if missing := [label for label, share in zip(labels, shares, strict=True) if np.isnan(share)]:
+        raise OptionError(
+            f"shares does not name {listing(map(repr, missing))}, whose samples would never be drawn. Give each value "
+            f"of {column.name!r} a share, which may be 0."
+        )
+    return shares
 
 
 class Groups:

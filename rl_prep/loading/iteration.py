@@ -31,13 +31,14 @@ class Iteration(Iterator[Batch]):
         epoch, number = place.epoch, place.batch
         if number >= prefetcher.batches:
             if not self._infinite:
-                place.continues = False
+                place.end()
                 raise StopIteration
             epoch, number = epoch + 1, 0
         if self._jumps != place.jumps:
             self._batches, self._jumps = prefetcher.start(epoch, number), place.jumps
         batch = prefetcher.transformed(next(self._batches), epoch, number)
         place.hand_over(epoch, number)
+        prefetcher.handed_over(number)
         return batch
 
     def __next__(self) -> Batch:

@@ -9,12 +9,13 @@ from numpy.typing import DTypeLike
 
 from rl_prep.core.errors import OptionError
 from rl_prep.core.ids import Ids
+from rl_prep.core.messages import count
 from rl_prep.core.options import StrPath, whole
 from rl_prep.core.tasks import cores
 from rl_prep.loading.batcher import Batch
 from rl_prep.loading.dataset import EpisodeDataset
-from rl_prep.loading.device import checked_device
-from rl_prep.loading.frameworks import StandInSampler
+from rl_prep.loading.device import checked_device, own_device
+from rl_prep.loading.frameworks import StandInSampler, accelerate_processes
 from rl_prep.loading.iteration import Iteration
 from rl_prep.loading.order import Weights
 from rl_prep.loading.place import Place
@@ -79,10 +80,21 @@ class Loader:
         self._stand_in: weakref.ref[StandInSampler] | None = None
         self._schedule(0, self._ranks.count)  # refuses an epoch without batches
 
+    def _evaluates(self, world_size: int) -> bool:
+        """Whether each sample must count once. A training split in order is taken so too, unless that would leave
+        some rank a step short, for which the others' gradients would wait."""
+        if self._infinite or (self._supply.shuffle and self._supply.split == "train"):
+            return False
+        size, batch_size = self._supply.samples
+        return self._supply.split == "val" or (batch_size > 1 and size >= world_size)
+
     def _schedule(self, rank: int, world_size: int) -> Schedule:
-        supply = self._supply
-        schedule = Schedule(supply.size, supply.batch_size, self._seed, self._drop_last, rank, world_size)
-        if not schedule.batches:
+        supply, shares_rest = self._supply, world_size > 1 and not self._drop_last
+        each_once = shares_rest and self._evaluates(world_size)
+        size, batch_size = supply.samples if each_once else (supply.size, supply.batch_size)
+        fills = accelerate_processes() > 1 if each_once else shares_rest
+        schedule = Schedule(size, batch_size, self._seed, self._drop_last, rank, world_size, fills)
+        if self._drop_last and not schedule.batches:
             raise OptionError(
                 f"With drop_last, an epoch would have no batch: there is too little data for one full batch on each of "
                 f"{world_size} rank(s). Use a smaller batch size, or drop_last=False."
@@ -106,13 +118,13 @@ class Loader:
         }
 
     def __len__(self) -> int:
-        """The batches in an epoch, on each rank."""
-        return self._schedule(0, self._world_size()).batches
+        """This rank's batches in an epoch."""
+        return self._schedule(self._ranks.own, self._world_size()).batches
 
     @property
     def epoch(self) -> int:
         """The epoch that is under way; between two epochs, the coming one."""
-        return self._place.epoch + (self._place.batch >= len(self))
+        return self._place.current_epoch(len(self))
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. Right after `load_state_dict`, naming the state's own epoch keeps its place."""
@@ -147,8 +159,14 @@ class Loader:
     def _start(self) -> Prefetcher:
         schedule = self._schedule(*self._ranks.now())
         if self._place.restored:
-            check_setting("global_batch", self._place.restored, schedule.global_batch)
-        return Prefetcher(self._supply.maker(schedule), self._device, self._transform, self._workers, self._infinite)
+            check_setting("global_batch", self._place.restored, self._supply.batch_size * schedule.world_size)
+        if schedule.size < schedule.world_size and not schedule.fills:
+            raise OptionError(
+                f"{schedule.world_size} ranks cannot share {count(schedule.size, 'validation sample')}. Hold out "
+                "more, or give this loader world_size=1, so that each rank has them all."
+            )
+        maker, evaluates = self._supply.maker(schedule), self._evaluates(schedule.world_size)
+        return Prefetcher(maker, own_device(self._device), self._transform, self._workers, self._infinite, evaluates)
 
     def __iter__(self) -> Iterator[Batch]:
         if self._iteration and (earlier := self._iteration()):

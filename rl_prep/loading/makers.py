@@ -83,13 +83,13 @@ class FromSamples(BatchMaker):
     def pending(self, epoch: int, number: int, count: int = 1) -> Pending:
         if self._ahead == self.group:
             return self._prepare(epoch, number, count)
-        first, size = number - number % self._ahead, self.schedule.batch_size
+        first, before = number - number % self._ahead, self.schedule.before
         wanted = epoch, first, self.order.weights
         with self._lock:
             if wanted not in self._latest:  # the one before stays, for a thread that is behind
                 self._latest = dict([*self._latest.items()][-1:]) | {wanted: self._prepare(epoch, first, self._ahead)}
             pending = self._latest[wanted]
-        return self.batcher.part(pending, slice((number - first) * size, (number - first + count) * size))
+        return self.batcher.part(pending, slice(before(number) - before(first), before(number + count) - before(first)))
 
     def read_ahead(self, epoch: int, first: int, count: int) -> None:
         if self._has_bulk and self.batcher.samples.plans_ahead:  # planning twice must not call the user's code twice

@@ -15,6 +15,7 @@ from rl_prep.disk.read_ahead import disk_is_busy
 from rl_prep.loading.augment import normalization
 from rl_prep.loading.batcher import Batch
 from rl_prep.loading.device import Mover
+from rl_prep.loading.frameworks import Gathering, accelerate_processes
 from rl_prep.loading.makers import BatchMaker, Made
 
 _THREAD_NAME = "rl-prep-loader"
@@ -27,21 +28,25 @@ class Prefetcher:
     """Gives the batches from a position on, in order. With no workers it makes them on the caller's thread."""
 
     def __init__(
-        self, maker: BatchMaker, device: torch.device, transform: Transform | None, workers: int, infinite: bool
+        self,
+        maker: BatchMaker,
+        device: torch.device,
+        transform: Transform | None,
+        workers: int,
+        infinite: bool,
+        evaluates: bool,
     ) -> None:
         self._maker, self._transform, self._workers, self._infinite = maker, transform, workers, infinite
         self._mover, self.batches = Mover(device, maker.normalizer, maker.aliases), maker.schedule.batches
         self._pool = ThreadPoolExecutor(workers, _THREAD_NAME) if workers else None
         self._is_exiting = sys.is_finalizing  # by then the threads have ended, and this module's names may be gone
         self._pending: deque[Future[Made]] = deque()
+        is_gathered = evaluates and accelerate_processes() == maker.schedule.world_size
+        self._gathering = Gathering(maker.schedule) if is_gathered else None
 
     def _groups(self, epoch: int, first: int) -> Iterator[tuple[int, int, int]]:
-        batches, group = self.batches, self._maker.group
         while True:
-            while first < batches:
-                stop = min(first - first % group + group, batches)
-                yield epoch, first, stop - first
-                first = stop
+            yield from ((epoch, *group) for group in self._maker.schedule.groups(first, self._maker.group))
             if not self._infinite:
                 return
             epoch, first = epoch + 1, 0
@@ -86,7 +91,13 @@ class Prefetcher:
             raise OptionError("transform returned None. It must return the batch.")
         return batch
 
+    def handed_over(self, number: int) -> None:
+        if self._gathering:
+            self._gathering.end_of_dataloader = number == self.batches - 1
+
     def close(self) -> None:
+        if self._gathering and not self._is_exiting():
+            self._gathering.close()
         if self._pool and not self._is_exiting():
             # The garbage collector may get here on one of the pool's own threads, which cannot wait for itself.
             self._pool.shutdown(wait=not threading.current_thread().name.startswith(_THREAD_NAME), cancel_futures=True)

@@ -46,6 +46,11 @@ class Ranks:
     def count(self) -> int:
         return self.world_size or (_found() or (0, 1))[1]
 
+    @property
+    def own(self) -> int:
+        """This process's rank as far as it is known, else the first."""
+        return min(self.rank if self.rank is not None else (_found() or (0, 1))[0], self.count - 1)
+
     def now(self) -> tuple[int, int]:
         """(rank, world size)"""
         if self.rank is not None or self.count == 1:

@@ -58,7 +58,10 @@ class ReadyMade:
 
 
 class FromReadyMade(BatchMaker):
-    """It shuffles the files, and the batches within each, and so reads each file once an epoch."""
+    """It shuffles the files, and the batches within each, and so reads each file once an epoch.
+
+    A position is a whole batch, or a sample where the schedule has batches of several: those are cut anew.
+    """
 
     def __init__(self, shards: ReadyMade, counts: Array, shuffle: bool, schedule: Schedule) -> None:
         self._files, self._counts, self._shuffle, self.schedule = shards.files, counts, shuffle, schedule
@@ -66,28 +69,52 @@ class FromReadyMade(BatchMaker):
         self._lock, self._ahead = threading.Lock(), ReadAhead()
         self._load = lru_cache(4)(lambda number: shards.load(shards.files[number]))
         self._epoch: tuple[int, Array, Ranges] | None = None
+        self._cuts = schedule.batch_size > 1
 
     def _shuffled(self, size: int, *stream: int | str) -> Array:
+        """To be cut anew, the one short batch must stay last."""
         places = np.arange(size)
-        return Permutation(size, key(self.schedule.seed, *stream))[places] if self._shuffle else places
+        if self._shuffle:
+            moved = size - self._cuts
+            places[:moved] = Permutation(moved, key(self.schedule.seed, *stream))[places[:moved]]
+        return places
 
-    def make(self, epoch: int, first: int, count: int, late: bool) -> Made:
-        position = self.schedule.positions(first, 1)
+    def _saved(self, epoch: int, position: int) -> Batch:
         with self._lock:
             if self._epoch is None or self._epoch[0] != epoch:
                 files = self._shuffled(len(self._files), epoch, "files")
                 self._epoch = epoch, files, Ranges(np.zeros(len(files), np.int64), self._counts[files])
             _, files, ranges = self._epoch
-            (turn,), (place,) = ranges.locate(position % self.schedule.size)
+            (turn,), (place,) = ranges.locate(np.array([position]))
             file = int(files[turn])
             saved = self._load(file)
-        chosen = saved[self._shuffled(int(self._counts[file]), epoch, file)[place]]
+        chosen: Batch = saved[self._shuffled(int(self._counts[file]), epoch, file)[place]]
         tensors = [value for value in chosen.values() if isinstance(value, torch.Tensor)]
         self._ahead.ask(np.arange(len(tensors)), lambda some: _mapped([tensors[place] for place in some]))
-        batch = convert(chosen, on_tensors(_copy), self.aliases)
+        return chosen
+
+    def _cut(self, epoch: int, positions: Array) -> Batch:
+        numbers, slots = (part.tolist() for part in np.divmod(positions, self.schedule.batch_size))
+        saved = {number: self._saved(epoch, number) for number in set(numbers)}
+        samples = {
+            name: [saved[number][name][slot] for number, slot in zip(numbers, slots, strict=True)]
+            for name in saved[numbers[0]]
+        }
+        return convert(samples, _stacked, self.aliases)
+
+    def make(self, epoch: int, first: int, count: int, late: bool) -> Made:
+        positions, size = self.schedule.positions(first, 1), self.schedule.size
+        if self._cuts:
+            batch = self._cut(epoch, positions % size)
+        else:
+            batch = convert(self._saved(epoch, positions[0] % size), on_tensors(_copy), self.aliases)
         if self.schedule.marks_repeats:
-            batch["repeat"] = torch.full(batch["index"].shape, bool(position[0] >= self.schedule.size))
+            batch["repeat"] = torch.from_numpy(positions >= size).expand(batch["index"].shape).clone()
         return [batch], []
+
+
+def _stacked(values: list[Any]) -> Any:
+    return values if isinstance(values[0], str) else torch.stack(values)
 
 
 def _mapped(tensors: list[torch.Tensor]) -> Mapped:

@@ -1,6 +1,5 @@
 """The loader's order, for a plain torch DataLoader."""
 
-import traceback
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from rl_prep.core.draws import Draws
 from rl_prep.core.errors import OptionError
 from rl_prep.core.options import whole
-from rl_prep.loading.epoch import in_epoch
+from rl_prep.loading.epoch import callers, in_epoch
 from rl_prep.loading.order import Order, Weights
 from rl_prep.loading.ranks import Ranks
 from rl_prep.loading.state import check_state, make_state
@@ -18,10 +17,13 @@ from rl_prep.loading.state import check_state, make_state
 _CHUNK = 1024
 
 
+def _is_called_by(*classes: str) -> bool:
+    return any(frame.f_code.co_qualname.partition(".")[0] in classes for frame in callers())
+
+
 def _refuse_second_dealing() -> None:
     """accelerate deals the batches of a prepared DataLoader itself, and tells the sampler nothing of it."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    if any(frame.f_code.co_qualname.startswith(("BatchSamplerShard.", "DataLoaderDispatcher.")) for frame in frames):
+    if _is_called_by("BatchSamplerShard", "DataLoaderDispatcher"):
         raise OptionError(
             "accelerate deals this DataLoader's batches to the ranks, and so does the sampler, which would lose data. "
             "Give the sampler world_size=1, or keep the DataLoader out of accelerator.prepare."
@@ -33,6 +35,8 @@ class _Stream(torch.utils.data.DistributedSampler[int]):
 
     It takes nothing from its base class but the name, by which Lightning knows not to deal it a second time.
     """
+
+    _is_ahead = False  # whether a DataLoader's workers have drawn samples that its caller has not had
 
     def __init__(self, order: Order, length: int, seed: int, rank: int | None, world_size: int | None) -> None:
         self._order, self._length, self._seed = order, length, whole("seed", seed)
@@ -46,6 +50,7 @@ class _Stream(torch.utils.data.DistributedSampler[int]):
         if world_size > 1:
             _refuse_second_dealing()
         self._origin, self._restored = self._position, False
+        self._is_ahead = _is_called_by("_MultiProcessingDataLoaderIter")
         while stop is None or self._position < stop:
             epoch, start = divmod(self._position + rank, self._length)
             positions = np.arange(start, min(start + _CHUNK * world_size, self._length), world_size)
@@ -55,15 +60,22 @@ class _Stream(torch.utils.data.DistributedSampler[int]):
                 yield in_epoch(sample, epoch)
                 if self._order.weights is not weights or self._position != expected or (stop and expected >= stop):
                     break
+        self._is_ahead = False
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. Right after `load_state_dict`, naming the state's own epoch keeps its place."""
         if not (self._restored and epoch == self._position // self._length):
             self._origin = self._position = whole("epoch", epoch) * self._length
+            self._is_ahead = False
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """A DataLoader with workers draws ahead of its caller. With one, pass `consumed`: the samples that this
         rank has used since the iteration began."""
+        if consumed is None and self._is_ahead:
+            raise OptionError(
+                "The DataLoader's workers have drawn ahead, and a resumed run would skip those samples. Pass "
+                "state_dict(consumed=N), where N is the samples that this rank has used since the iteration began."
+            )
         position = (
             self._position if consumed is None else self._origin + whole("consumed", consumed) * self._ranks.count
         )
@@ -74,7 +86,7 @@ class _Stream(torch.utils.data.DistributedSampler[int]):
         if state["weights"] is not None:
             self._order.weights = Weights(state["weights"], self._order.size)
         self._origin = self._position = int(state["position"])
-        self._restored = True
+        self._restored, self._is_ahead = True, False
 
 
 class InfiniteSampler(_Stream):

@@ -27,9 +27,15 @@ class Supply(ABC):
     weights: Weights | None = None
     sample_by = "step"
     fingerprint: str
+    split: str
     shuffle: bool
     size: int  # the positions in an epoch
     batch_size: int  # the positions in one rank's batch
+
+    @property
+    def samples(self) -> tuple[int, int]:
+        """The samples in an epoch, and in one rank's batch."""
+        return self.size, self.batch_size
 
     @abstractmethod
     def maker(self, schedule: Schedule) -> BatchMaker: ...
@@ -50,7 +56,7 @@ class _Samples(Supply):
         batcher = batcher_of(data)
         self.dataset = self._data = data
         self.fingerprint, self.size = batcher.fingerprint, len(data)
-        self.shuffle = shuffle
+        self.split, self.shuffle = batcher.split, shuffle
         default = batcher.dataset.store.batches.batch_size
         self.batch_size = default if batch_size is None else whole("batch_size", batch_size, 1)
         self.weights = None if weights is None else Weights(weights, self.size)
@@ -74,7 +80,11 @@ class _Batches(Supply):
         self._counts = np.array([file.batches for file in shards.files])
         if drop_last and shards.files[-1].samples % shards.manifest.batches.batch_size:
             self._counts[-1] -= 1
-        self.size = int(self._counts.sum())
+        self.split, self.size = split, int(self._counts.sum())
+
+    @property
+    def samples(self) -> tuple[int, int]:
+        return sum(file.samples for file in self._shards.files), self._shards.manifest.batches.batch_size
 
     def maker(self, schedule: Schedule) -> BatchMaker:
         return FromReadyMade(self._shards, self._counts, self.shuffle, schedule)

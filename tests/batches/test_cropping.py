@@ -108,9 +108,9 @@ def test_fit_is_pillows(size, doom, tmp_path):
     [
         ({"crop": (10, 4)}, "larger than the frames of 'image', which are 9x12"),
         ({"crop": 8, "resize": 6}, "which are 6x6"),
-        ({"crop": "wide"}, "--crop is height by width"),
+        ({"crop": "wide"}, "`crop` is height by width"),
         ({"shift": 9}, "out of sight"),
-        ({"fit": "pad"}, "Give --resize too"),
+        ({"fit": "pad"}, "Give `resize` too"),
         ({"draw_per": "frame"}, "one of sample, key"),
     ],
 )

@@ -1,10 +1,13 @@
 """EpisodeDataset in a plain DataLoader."""
 
+import pickle
+
+import pytest
 import torch
 from episodes import assert_same
 from torch.utils.data import DataLoader, Subset, default_collate
 
-from rl_prep import EpisodeDataset, Windows
+from rl_prep import EpisodeDataset, RlPrepError, Windows, build, shard
 from rl_prep.loading.batcher import Batcher
 
 
@@ -50,3 +53,70 @@ def test_a_subclasss_own_getitem_is_used(store):
         pass
 
     assert next(iter(DataLoader(Mine(store), 3)))["twice"].tolist() == [0, 2, 4]
+
+
+class Doubled:
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __getattr__(self, name):
+        return getattr(self.dataset, name)
+
+    def __len__(self):
+        return len(self.dataset)
+
+    def __getitem__(self, index):
+        return {"step": 2 * self.dataset[index]["step"]}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_wrapper_that_passes_attributes_on_has_its_getitem_run(workers, store):
+    data = Doubled(EpisodeDataset(store))
+    for wrapped, steps in ((data, [0, 2, 4]), (Subset(data, [2, 0, 1]), [4, 0, 2]), (Doubled(data), [0, 4, 8])):
+        assert next(iter(DataLoader(wrapped, 3, num_workers=workers)))["step"].tolist() == steps
+
+
+def test_a_proxy_without_python_code_has_its_getitem_run(store):
+    data = EpisodeDataset(store)
+
+    class Proxy:
+        __getattr__ = staticmethod(data.__getattribute__)
+
+        def __getitem__(self, index):
+            return -data[index]["step"]
+
+    assert next(iter(DataLoader(Proxy(), 3, sampler=range(3)))).tolist() == [0, -1, -2]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"resize": 4}, r"resize was \(8, 8\) and is now \(4, 4\)"),
+        ({"normalize": "unit"}, "normalize was symmetric and is now unit"),
+        ({"dtype": "float16"}, "dtype was"),
+        ({"fit": "pad"}, "fit was"),
+        ({"shift": 1}, "shift was"),
+        ({"codec": "jpeg"}, "codec was"),
+        ({"context": 2}, "recipe or split"),
+    ],
+)
+def test_a_pickled_dataset_refuses_a_folder_that_now_gives_other_batches(change, message, store, tmp_path):
+    def make(**options):
+        return shard(store, tmp_path / "shards", **{"compact": True, "resize": 8, "overwrite": True} | options)
+
+    data = EpisodeDataset(make())
+    pickled, expected = pickle.dumps(data), data[:]
+    make(**change)
+    with pytest.raises(RlPrepError, match=f"changed after the dataset was opened: .*{message}"):
+        pickle.loads(pickled)
+    make(batch_size=3, shard_size="1kB")
+    assert_same(pickle.loads(pickled)[:], expected)
+
+
+def test_a_recipes_warnings_are_said_where_no_build_has_said_them(store, tmp_path, said):
+    recipe = Windows(context=1, keep="action")
+    data = EpisodeDataset(store, recipe)
+    pickle.loads(pickle.dumps(data))
+    assert said().count("filler") == 1
+    EpisodeDataset(build(store, tmp_path / "set", recipe))
+    assert said().count("filler") == 2

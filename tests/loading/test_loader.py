@@ -1,20 +1,20 @@
 import gc
 import io
-import json
-import pickle
 import subprocess
 import sys
 import threading
 from collections import Counter
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 import pytest
 import torch
 from episodes import as_lists, assert_same, contents, read_off
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import default_collate
 
 from rl_prep import EpisodeDataset, Goals, Loader, RlPrepError, Transitions, Windows, build, drop_context, fetch, shard
+from rl_prep.loading.device import Mover
+from rl_prep.loading.normalize import TorchNormalizer
 
 
 @pytest.fixture(scope="module")
@@ -49,15 +49,6 @@ def test_indexing(store):
     for index, error in ((33, IndexError), ([0, -34], IndexError), (1.0, TypeError), ([True], TypeError)):
         with pytest.raises(error):
             data[index]
-
-
-@pytest.mark.parametrize("start", ["fork", "spawn"])
-def test_a_plain_dataloader_with_workers(start, store):
-    data = EpisodeDataset(store, Goals(), resize=8)
-    data.set_epoch(2)
-    assert len(pickle.dumps(data)) < 3000
-    (batch,) = DataLoader(data, len(data), num_workers=1, multiprocessing_context=start)
-    assert_same(batch, data[:])
 
 
 def test_epochs_and_seeds_give_other_orders(goals):
@@ -100,21 +91,27 @@ def test_resuming_at_every_batch_and_again(options, goals, store, tmp_path):
             {},
         )
 
-    def take(state, count):
-        loader, batches = Loader(goals, 5, seed=3, transform=noisy, **options), []
+    def run(state, count):
+        """The batches, and the state before each and after the last."""
+        loader = Loader(goals, 5, seed=3, transform=noisy, **options)
         if state:
             loader.load_state_dict(reloaded(state))
-        while len(batches) < count:
-            batches += islice(loader, count - len(batches))
-        return as_lists(batches), loader.state_dict()
+        batches, states = [], [loader.state_dict()]
+        for batch in islice(chain.from_iterable([loader] * 4), count):
+            batches.append(batch)
+            states.append(loader.state_dict())
+        return as_lists(batches), states
 
-    total = 2 * len(Loader(goals, 5, **options))
-    unbroken = take(None, total + 2)[0]
-    for first in range(total + 1):
-        head, state = take(None, first)
-        for second in range(total - first + 1):
-            middle, later = take(state, second)
-            assert head + middle + take(later, total + 2 - first - second)[0] == unbroken
+    def plain(states):
+        return [
+            state | {"weights": None if state["weights"] is None else state["weights"].tolist()} for state in states
+        ]
+
+    total = 2 * len(Loader(goals, 5, **options)) + 2
+    unbroken, states = run(None, total)
+    for first in range(total):
+        batches, later = run(states[first], total - first)
+        assert batches == unbroken[first:] and plain(later) == plain(states[first:])  # so each of these resumes too
 
 
 @pytest.mark.parametrize("stop", [2, 6])
@@ -157,39 +154,6 @@ def test_more_ranks_than_samples_fill_with_marked_repeats(goals):
     batches = [batch for rank in range(4) for batch in Loader(goals, 20, rank=rank, world_size=4)]
     assert [len(batch["index"]) for batch in batches] == [20] * 4
     assert sorted(torch.cat([batch["index"][~batch["repeat"]] for batch in batches]).tolist()) == list(range(27))
-
-
-def test_two_real_processes_over_uneven_shards(store, tmp_path):
-    paths = [
-        shard(store, tmp_path / "compact", compact=True, shard_size="11kB"),
-        shard(store, tmp_path / "ready", batch_size=4, dtype="uint8", shard_size="140kB"),
-    ]
-    script = """
-import json, sys, torch, rl_prep
-rank, meeting, *paths = sys.argv[1:]
-torch.distributed.init_process_group("gloo", f"file://{meeting}", rank=int(rank), world_size=2)
-for path in paths:
-    batches = []
-    for batch in rl_prep.Loader(path, 4):
-        torch.distributed.all_reduce(torch.ones(1))  # would hang on unequal counts
-        batches.append(batch["index"][~batch["repeat"]].tolist())
-    print(json.dumps(batches))
-torch.distributed.destroy_process_group()
-"""
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-c", script, str(rank), tmp_path / "meeting", *paths], stdout=subprocess.PIPE, text=True
-        )
-        for rank in range(2)
-    ]
-    outputs = [
-        [json.loads(line) for line in rank.communicate(timeout=120)[0].splitlines() if line.startswith("[[")]
-        for rank in ranks
-    ]
-    assert len(outputs[0]) == 2
-    for first, second in zip(*outputs, strict=True):
-        assert len(first) == len(second) == 5
-        assert sorted(index for batch in first + second for index in batch) == list(range(33))
 
 
 def test_weights_and_their_updates(goals):
@@ -287,17 +251,17 @@ def test_a_batch_belongs_to_the_caller(compact, store, tmp_path):
     assert contents(folder) == before
 
 
-def test_500_shards_with_128_descriptors(tmp_path):
+def test_200_shards_with_50_descriptors(tmp_path):
     np.savez(tmp_path / "episode.npz", image=np.random.default_rng(0).integers(0, 256, (1000, 96, 96, 3), np.uint8))
     store = fetch(tmp_path / "episode.npz", tmp_path / "store")
     paths = [
-        shard(store, tmp_path / "compact", compact=True, shard_size="60kB", context=3, batch_size=16),
-        shard(store, tmp_path / "ready", context=0, batch_size=2, dtype="uint8", shard_size=1),
+        shard(store, tmp_path / "compact", compact=True, shard_size="140kB", context=3, batch_size=16),
+        shard(store, tmp_path / "ready", context=0, batch_size=5, dtype="uint8", shard_size=1),
     ]
-    assert [len(list(path.rglob("*.pt"))) for path in paths] == [500, 500]
+    assert [len(list(path.rglob("*.pt"))) for path in paths] == [200, 200]
     script = """
 import resource, sys, psutil, torch, rl_prep
-resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+resource.setrlimit(resource.RLIMIT_NOFILE, (50, 50))
 for path in sys.argv[1:]:
     loader, kept, memory = rl_prep.Loader(path, dtype="uint8", workers=2), [], []
     for epoch in range(3):
@@ -312,19 +276,53 @@ for path in sys.argv[1:]:
     assert result.returncode == 0, result.stderr
 
 
-def test_the_path_for_other_devices_normalizes_there(store):
-    batch = next(
-        iter(Loader(store, 4, device="meta", dtype=torch.bfloat16, normalize="imagenet", transform=drop_context))
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("normalize", ["symmetric", "unit", "imagenet", "none"])
+def test_the_path_for_other_devices_gives_the_cpus_batches(normalize, dtype, doom, monkeypatch):
+    """The CPU plays the other device, since "meta" has no values to compare."""
+    data, normalized, real = (
+        EpisodeDataset(doom, Windows(context=1), resize=32, normalize=normalize, dtype=dtype),
+        [],
+        TorchNormalizer.apply,
     )
-    assert {tensor.device.type for tensor in batch.values()} == {"meta"}
+    monkeypatch.setattr(Mover, "is_cpu", False)
+    monkeypatch.setattr(
+        TorchNormalizer, "apply", lambda own, frames: normalized.append(frames.dtype) or real(own, frames)
+    )
+    batch = next(iter(Loader(data, 3, shuffle=False, workers=0)))
+    assert normalized == [torch.uint8] and batch["pixel_values"].dtype == getattr(torch, dtype)
+    assert_same(batch, data[:3])
+
+
+def test_every_tensor_reaches_the_device_before_the_transform(store):
+    def transform(batch, generator):
+        assert {tensor.device.type for tensor in batch.values()} == {"meta"}
+        return drop_context(batch, generator)
+
+    batch = next(iter(Loader(store, 4, device="meta", dtype=torch.bfloat16, transform=transform)))
     assert batch["pixel_values"].dtype == torch.bfloat16 and batch["input_ids"] is batch["actions"]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-@pytest.mark.parametrize("normalize", ["symmetric", "unit", "imagenet", "none"])
-def test_the_device_arithmetic_equals_the_cpus(normalize, dtype, doom):
-    data = EpisodeDataset(doom, resize=64, normalize=normalize, dtype=dtype)
-    assert torch.equal(
-        data._batcher.normalizer.apply(EpisodeDataset(doom, resize=64, dtype="uint8")[:3]["pixel_values"]),
-        data[:3]["pixel_values"],
-    )
+@pytest.mark.parametrize(
+    ("device", "local_rank", "gpus", "chosen", "expected"),
+    [
+        ("cuda", "3", 4, 0, 3),
+        ("cuda", "3", 1, 0, 0),  # each rank sees only its own GPU
+        ("cuda", "3", 8, 6, 6),  # after torch.cuda.set_device
+        ("cuda", "", 4, 0, 0),
+        ("cuda:0", "3", 4, 0, 0),
+    ],
+)
+def test_each_rank_takes_its_own_gpu(device, local_rank, gpus, chosen, expected, goals, monkeypatch):
+    """torch only pretends to have GPUs, so the run ends where the loader opens its stream on one."""
+
+    def stream(device):
+        raise InterruptedError(device)
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: chosen)
+    monkeypatch.setattr(torch.cuda, "Stream", stream)
+    loader = Loader(goals, device=device)
+    monkeypatch.setenv("LOCAL_RANK", local_rank)
+    with pytest.raises(InterruptedError, match=f"cuda:{expected}"):
+        next(iter(loader))
