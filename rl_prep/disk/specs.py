@@ -117,7 +117,6 @@ class MergeSpec(Spec, kw_only=True):
     places: dict[str, list[tuple[int, ...]]] = {}
     # These let a later merge add to it without opening the parents.
     dimensions: dict[str, tuple[str, ...]] = {}
-    action_texts: tuple[str, ...] = ()
     rates: list[float] = []
     earlier: list[Earlier] = []
 

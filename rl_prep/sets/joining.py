@@ -103,12 +103,14 @@ class Matching:
             self.dimensions[name] = orders[0]
 
     def _united(self, own: Mapping[str, str], named: Mapping[str, tuple[str, ...]]) -> tuple[str, ...]:
-        first, everything = next(iter(named.values())), {name for order in named.values() for name in order}
+        """The names of all components, in the first store's order where it has them all."""
+        everything = tuple(dict.fromkeys(name for order in named.values() for name in order))
+        shared = set(everything).intersection(*named.values())
         is_clear = len(named) == len(own) and all(len(set(order)) == len(order) for order in named.values())
-        if is_clear and all(len(order) == len(everything) for order in named.values()):
-            return first
-        if is_clear and all(_is_multi_hot(self.stores[label], part) for label, part in own.items()):
-            return first if len(first) == len(everything) else tuple(sorted(everything))  # as `fetch` orders keys
+        extra = {label: [at for at, name in enumerate(order) if name not in shared] for label, order in named.items()}
+        if is_clear and all(_are_keys(self.stores[label], own[label], at) for label, at in extra.items() if at):
+            is_kept = everything in named.values() or any("+" in part for part in own.values())
+            return everything if is_kept else tuple(sorted(everything))  # as `fetch` orders keys
         orders = {named.get(label): label for label in own}
         found = "; ".join(
             f"{label} has {listing(order, 20) if order else 'no names'}" for order, label in orders.items()
@@ -124,9 +126,15 @@ def _form(stream: Stream, is_action: bool, sized: bool) -> str:
     return ("text" if stream.texts else numbers) + f" of shape {shape_text(stream.shape)}" * sized
 
 
-def _is_multi_hot(chosen: EpisodeSet, name: str) -> bool:
-    is_bytes = chosen.columns[name].dtype in (np.uint8, np.bool_)
-    return is_bytes and all(values.max(initial=0) <= 1 for _, values in column_chunks(chosen, name))
+def _are_keys(chosen: EpisodeSet, name: str, places: list[int]) -> bool:
+    """Whether these components belong to a multi-hot column, so that a store without them never had them set.
+
+    A column that `fetch` joined from several has their names between plus signs, and so have its lone numbers.
+    """
+    column, parts = chosen.columns[name], name.split("+")
+    is_joined = len(parts) > 1 and not any(column.dimensions[at] in parts for at in places)
+    may_be_keys = is_joined or column.dtype.kind in "biu"
+    return may_be_keys and all(np.isin(values[:, places], (0, 1)).all() for _, values in column_chunks(chosen, name))
 
 
 def common_rate(rates: Sequence[float | None]) -> float | None:

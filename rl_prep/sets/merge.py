@@ -61,7 +61,6 @@ class _Input:
             sample = merged_set([self.parent(0).set], self.merge.first(1), store.spec, first)
         else:
             sample, self.origins = opened(store).set, store.origins.with_contents(store.chosen)
-            action = sample.columns.get(sample.roles.get("action", ""))
             self.pointers, self.merge = (
                 [store.pointer(out)],
                 MergeSpec(
@@ -69,7 +68,6 @@ class _Input:
                     id_shifts=[0],
                     streams={name: [name] for name in sample.streams},
                     episodes=[len(sample.episodes)],
-                    action_texts=action.texts if action else (),
                     rates=[sample.fps] if sample.fps else [],
                 ),
             )
@@ -229,17 +227,15 @@ def _flattened(inputs: Sequence[_Input], matching: Matching, shifts: list[int], 
         if any(places):
             merge.places[name] = places
     merge.rates = list(dict.fromkeys(rate for one in inputs for rate in one.merge.rates))
-    if "action" in matching.roles:
-        merge.action_texts = tuple(dict.fromkeys(text for one in inputs for text in one.merge.action_texts))
     return merge
 
 
-def _spec(inputs: Sequence[_Input], matching: Matching, merge: MergeSpec) -> StoreSpec:
+def _spec(inputs: Sequence[_Input], matching: Matching) -> StoreSpec:
     specs, state = [one.store.spec for one in inputs], None
     if any(spec.state is not None for spec in specs):
         states = [one.sample.state for one in inputs]
         state = next((name for name, own in matching.streams.items() if own == states), "")
-    actions = max(len(merge.action_texts), *(spec.num_actions or 0 for spec in specs))
+    actions = max(spec.num_actions or 0 for spec in specs)
     return StoreSpec(
         episodes=sum(spec.episodes for spec in specs),
         rows=sum(spec.rows for spec in specs),
@@ -342,7 +338,7 @@ def merge(
     origins = Origins.joined([one.origins for one in inputs], shifts)
     _check_distinct(inputs, origins, matching)
     joining, selection = _flattened(inputs, matching, shifts, origins.names), _selection(inputs, origins.table["id"])
-    spec, pointers = _spec(inputs, matching, joining), [pointer for one in inputs for pointer in one.pointers]
+    spec, pointers = _spec(inputs, matching), [pointer for one in inputs for pointer in one.pointers]
     rows = [[pointer.contents for pointer in pointers], joining.first(len(pointers)), spec.roles, spec.state]
     spec.fingerprint = digest([*rows, array_digest(origins.table), *selection.key])
     joining.earlier = _earlier(grown, joining, spec, overwrite) if grown else []

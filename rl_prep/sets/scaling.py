@@ -17,7 +17,6 @@ from rl_prep.core.options import SCALE_METHODS, StrPath, as_path
 from rl_prep.disk.manifest import ScaledSpec, is_output
 from rl_prep.disk.workspace import replacing
 from rl_prep.recipes.base import Recipe, Samples, Split
-from rl_prep.recipes.chunk_actions import parse_dimensions
 from rl_prep.recipes.chunks import Chunks
 from rl_prep.recipes.goals import Goals
 from rl_prep.sets.statistics import Statistics, measure
@@ -196,9 +195,7 @@ class Measures:
     def _relative(self, column: str) -> tuple[int, ...] | msgspec.UnsetType:
         if column != self.train.set.roles.get("action"):
             return msgspec.UNSET
-        return (
-            parse_dimensions(self.recipe.relative) if isinstance(self.recipe, Chunks) and self.recipe.relative else ()
-        )
+        return tuple(self.recipe.pairs) if isinstance(self.recipe, Chunks) else ()
 
     def _misfit(self, column: str, scale: Scale) -> str | None:
         own, shape, relative = self.train.set.columns[column], scale.arrays()[0].shape, self._relative(column)

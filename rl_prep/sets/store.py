@@ -122,12 +122,13 @@ def parent_path(path: Path, parent: Parent) -> Path:
     return Path(os.path.normpath(path.resolve() / parent.path))
 
 
-def _was_derived_from(child: Manifest, store: Store) -> bool:
-    """A pointer of format version 2 has no `contents`. But a derived store's fingerprint is made of its parent's."""
-    if not isinstance(child, StoreManifest) or child.merge or not isinstance(store.folder.manifest, StoreManifest):
+def _fingerprint_holds(path: Path, child: Manifest) -> bool:
+    """A pointer of release 0.2 has no `contents`. But that release made a store's fingerprint of its parents'."""
+    if not isinstance(child, StoreManifest):
         return False
-    spec = msgspec.structs.replace(child.store, fingerprint=store.spec.fingerprint)
-    return not store.pointers and child.store.fingerprint == digest([spec.without_descriptions(), child.files])
+    parents = [find_store(Folder(parent_path(path, parent))).spec.fingerprint for parent in child.parents]
+    spec = msgspec.structs.replace(child.store, fingerprint=parents[0]).without_descriptions()
+    return child.store.fingerprint == digest([parents, child.merge, spec.roles] if child.merge else [spec, child.files])
 
 
 def open_parent(path: Path, child: Manifest, parent: Parent) -> Store:
@@ -146,7 +147,8 @@ def open_parent(path: Path, child: Manifest, parent: Parent) -> Store:
         for earlier in store.merge.earlier if store.merge else ():
             if earlier.fingerprint == parent.contents:
                 return store.as_it_was(earlier, parent)
-        if not parent.contents and _was_derived_from(child, store):
+        is_fetched = isinstance(folder.manifest, StoreManifest) and not store.pointers
+        if is_fetched and not parent.contents and _fingerprint_holds(path, child):
             return store
     raise FolderError(
         f"The store {target} has changed since {path} was made from it. Make that again, with --overwrite."

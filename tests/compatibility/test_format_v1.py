@@ -30,6 +30,9 @@ def test_folders_give_the_same_batches(name):
         options = {} if name == "shards" else {"batch_size": 4, "dtype": "uint8"}
         for batch, expected in zip(Loader(FOLDER / name, split=split, seed=5, **options), batches, strict=True):
             bands = {"video": batch["pixel_values"][:, -1, 0, 32, 16::32]} if name == "video-store" else {}
+            if name == "video-store":  # its rewards are all on last rows, so release 0.1 wrongly gave only zeros
+                assert not expected["rewards"].any() and "rewards" not in batch
+                expected = {key: tensor for key, tensor in expected.items() if key != "rewards"}
             assert_holds(batch | bands, expected)
 
 

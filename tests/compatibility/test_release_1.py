@@ -10,6 +10,7 @@ import json
 import pickle
 import sys
 import tempfile
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -76,16 +77,17 @@ def recipes(work, camera):
     }
 
 
-def digest(batches):
+def digest(batches, skipped=()):
+    """`action_valid` is a later key."""
     state = hashlib.sha256()
     for batch in batches:
-        for name, tensor in batch.items():
+        for name, tensor in ((name, batch[name]) for name in batch if name not in ("action_valid", *skipped)):
             state.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
             state.update(tensor.contiguous().reshape(-1).view(torch.uint8).numpy().tobytes())
     return state.hexdigest()[:16]
 
 
-def resumed(make):
+def resumed(make, digest):
     """A state from inside the second epoch, and what a new loader gives from it."""
     loader, other = make(), make()
     list(islice(loader, len(loader) + 1))
@@ -98,7 +100,7 @@ def job(folder):
     return json.loads((folder / "manifest.json").read_text())["job"]
 
 
-def through_everything(store, recipe, work):
+def through_everything(store, recipe, work, digest):
     dataset = build(store, work / "set", recipe, val=0.3, seed=1)
     compact = shard(dataset, work / "compact", compact=True, batch_size=4, shard_size="1kB", normalize="unit")
     ready = shard(dataset, work / "ready", batch_size=4, seed=2, shard_size="30kB")
@@ -107,9 +109,9 @@ def through_everything(store, recipe, work):
     return {
         "dataset": digest([data[:], data[1], EpisodeDataset(dataset, split="val")[:]]),
         "DataLoader": digest(DataLoader(data, 5)),
-        "loader": resumed(lambda: Loader(dataset, 5, seed=4, infinite=True)),
-        "second rank": resumed(lambda: Loader(compact, 3, rank=1, world_size=2, infinite=True, dtype="uint8")),
-        "weights": resumed(lambda: Loader(compact, weights=range(len(data)), infinite=True)),
+        "loader": resumed(lambda: Loader(dataset, 5, seed=4, infinite=True), digest),
+        "second rank": resumed(lambda: Loader(compact, 3, rank=1, world_size=2, infinite=True, dtype="uint8"), digest),
+        "weights": resumed(lambda: Loader(compact, weights=range(len(data)), infinite=True), digest),
         "by episode": digest(Loader(compact, sample_by="episode", drop_last=True)),
         "saved": digest(batch for file in sorted(ready.rglob("*.pt")) for batch in torch.load(file)),
         "ready-made": digest(Loader(ready, seed=5, rank=0, world_size=2)),
@@ -148,7 +150,9 @@ def observe(work):
     for source, store in write_stores(work).items():
         found |= {f"{source}: pixels": pixels(store), f"{source}: callbacks": callbacks(store)}
         for name, recipe in recipes(work, {"arrays": "image", "table": "frame"}[source]).items():
-            found[f"{source}: {name}"] = through_everything(store, recipe, work / source / name)
+            # With a stride, that release gave one step's reward in place of their sum.
+            own = partial(digest, skipped=["rewards"] * (name == "strided windows"))
+            found[f"{source}: {name}"] = through_everything(store, recipe, work / source / name, own)
     found["fetch job"] = job(work / "table-store")
     return found
 

@@ -166,6 +166,7 @@ def test_each_kind_of_source_gives_what_release_2_gave(case, tmp_path):
     for flag in FLAGS_ON_LAST_STATES.get(case, ()):
         del expected["columns"][flag]
     found = observe(case, tmp_path, list(expected["columns"]))
+    found["windows"].pop("action_valid", None)  # a later key
     assert found == expected
 
 

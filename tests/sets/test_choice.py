@@ -169,3 +169,19 @@ def test_bad_choices(flags, message, store, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert message in run("build-transitions", store, "-o", "set", *flags, code=1).output
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_sums_allow_for_their_rounding(dtype, tmp_path):
+    for id, rewards in enumerate([[0.1], [0.1, 0.2], [0.1] * 30, [0.102], [0.7, -0.6], [1000, 1]]):
+        np.savez(tmp_path / f"episode_{id}.npz", state=np.zeros(len(rewards) + 1), rewards=np.array(rewards, dtype))
+    store = fetch(tmp_path, tmp_path / "store")
+    for test, expected in {
+        "return == 0.1": [0, 4],
+        "return <= 0.3": [0, 1, 3, 4],
+        "return > 0.1": [1, 2, 3, 5],
+        "sum(rewards) == 3": [2],
+        "mean(rewards) == 0.1": [0, 2],
+        "return > 1000.9": [5],
+    }.items():
+        assert kept(store, where=test) == expected, test

@@ -69,7 +69,7 @@ def test_the_refusal_of_raw_shards_gives_the_size_as_jpeg(doom, tmp_path, monkey
     out = shard(doom, tmp_path / "out", compact=True, codec="jpeg", resize=(60, 80))
     foretold = float(re.search(r"about ([\d.]+) kB", str(refusal.value))[1]) * 1000
     assert foretold == pytest.approx(sum(map(len, contents(out).values())), rel=0.1)
-    with pytest.raises(RlPrepError, match=r"would not fit.*lower --quality"):
+    with pytest.raises(RlPrepError, match=r"would not fit.*lower `quality`"):
         shard(doom, tmp_path / "large", compact=True, codec="jpeg")
 
 
