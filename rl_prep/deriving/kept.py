@@ -31,11 +31,11 @@ def _refusal(out: Path, place: str) -> FolderError:
 
 def _compare(out: Path, kept: Kept, chunks: int | None, episodes: Episodes) -> None:
     """Samples come from the start of each part, where a function that keeps a state starts afresh."""
-    total = len(kept) * chunks if chunks else sum(len(part.rows) for part, _ in kept)
-    with track("Comparing", total, "batches" if chunks else "rows") as advance:
+    with track("Comparing", len(kept), "files") as advance:
         for part, read in kept:
-            if (row := part.first_difference(read, chunks, advance)) is not None:
+            if (row := part.first_difference(read, chunks)) is not None:
                 raise _refusal(out, f"at {episodes.place(row)}")
+            advance(1)
 
 
 def _sample(out: Path, kept: Kept, episodes: Episodes) -> None:

@@ -5,6 +5,7 @@ The table is read twice, in pieces: once for the column's type, and once to put 
 
 import re
 import tempfile
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator
 from functools import partial
@@ -22,7 +23,7 @@ from rl_prep.core.episodes import Episodes
 from rl_prep.core.errors import DataError, OptionError
 from rl_prep.core.messages import count, listing, shape_text
 from rl_prep.core.options import as_path
-from rl_prep.core.progress import note
+from rl_prep.core.progress import note, warn
 from rl_prep.core.streams import BFLOAT16, PADDING
 from rl_prep.deriving.function import as_stored, converted
 from rl_prep.deriving.options import DeriveOptions
@@ -120,10 +121,12 @@ class _Table:
 
     def pieces(self) -> Iterator[tuple[Array, Array]]:
         """Store rows and their values, none of which is null or NaN."""
+        before = 0
         for length, columns in table_batches(self.path, self.path.name, self._columns, self._text):
             arrays = as_arrays(columns)
             ids, steps, values = (arrays.get(column, np.full(length, None)) for column in self._columns)
-            known, rows = self._rows(self._integers(ids, "episode"), self._integers(steps, "step"))
+            known, rows = self._rows(self._integers(ids, "episode", before), self._integers(steps, "step", before))
+            before += length
             empty = _is_empty(values := values[known])
             for row in rows[empty & self.needs(rows)][:1]:
                 raise self.error(row, "is empty or NaN", "Give each step a value.")
@@ -133,15 +136,16 @@ class _Table:
     def error(self, row: int, problem: str, remedy: str) -> DataError:
         return DataError(f"In {self.path.name}, {self.column!r} {problem} at {self.episodes.place(row)}. {remedy}")
 
-    def _integers(self, values: Array, role: str) -> Array:
+    def _integers(self, values: Array, role: str, before: int) -> Array:
         if values.ndim == 1 and values.dtype.kind in "iu" and not np.ma.is_masked(values):
             return np.asarray(values, np.int64)
         cells = values.tolist()
-        for cell in cells:
+        for number, cell in enumerate(cells, before + 1):
             if not (is_number(str(cell)) and float(cell).is_integer() and abs(float(cell)) < 2**63):
                 raise DataError(
-                    f"{self.path.name} has a row whose {role} is {'empty' if cell is None else repr(cell)[:40]}. "
-                    "Episodes and steps must be whole numbers, as the store's batches have them."
+                    f"In row {number:,} of the data in {self.path.name}, the {role} is "
+                    f"{'empty' if cell is None else repr(cell)[:40]}. Episodes and steps must be whole numbers, as the "
+                    "store's batches have them."
                 )
         return np.array([int(cell if str(cell).isdigit() else float(cell)) for cell in cells], np.int64)
 
@@ -189,7 +193,12 @@ def _is_empty(values: Array) -> Array:
 
 
 def _regular(values: Array) -> Array:
-    """Lists are objects if their lengths differed, which may have been in rows that are left out."""
+    """Lists are objects if their lengths differed, which may have been in rows that are left out.
+
+    An accent is spelled in one way, so that texts that look the same get one code.
+    """
+    if values.dtype == object and all(isinstance(cell, str) for cell in values):
+        return np.array([unicodedata.normalize("NFC", cell) for cell in values], object)
     same = values.dtype == object and all(isinstance(cell, np.ndarray) for cell in values)
     return np.stack(list(values)) if same and len({cell.shape for cell in values}) == 1 else values
 
@@ -224,6 +233,10 @@ def _survey(table: _Table) -> tuple[np.dtype[Any], tuple[int, ...], tuple[str, .
         is_whole = all(re.fullmatch(r"\s*[-+]?\d{1,18}\s*", word) for word in words)
         return np.dtype(np.int64 if is_whole else np.float64), (), ()
     _check_words(table, words, uses)
+    spellings: dict[str, str] = {}
+    if twins := [word for word in words if spellings.setdefault(word.casefold().strip(" ."), word) != word]:
+        other = spellings[twins[0].casefold().strip(" .")]
+        warn(f"{table.path.name} has both {other[:40]!r} and {twins[0][:40]!r}, and each spelling gets its own code.")
     return np.dtype(np.int32) if words else dtype, shape, tuple(sorted(words))
 
 

@@ -8,7 +8,6 @@ from math import prod
 import numpy as np
 
 from rl_prep.core.arrays import Array
-from rl_prep.core.progress import Advance
 from rl_prep.core.streams import BFLOAT16
 from rl_prep.disk.column import carrier_of, write_rows
 from rl_prep.disk.specs import ColumnFile
@@ -46,12 +45,11 @@ class Part:
 
         return write_rows(space, file, carrier, shape, len(self.rows), pieces())
 
-    def first_difference(self, kept: Callable[[Array], Array], chunks: int | None, advance: Advance) -> int | None:
+    def first_difference(self, kept: Callable[[Array], Array], chunks: int | None) -> int | None:
         """The first row whose value is not the `kept` one, in so many chunks or in all."""
         for rows, values in islice(self.chunks(), chunks):
             if (differs := (kept(rows) != values).reshape(len(rows), -1).any(1)).any():
                 return int(rows[differs][0])
-            advance(1 if chunks else len(rows))
         return None
 
 

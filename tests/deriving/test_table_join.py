@@ -65,6 +65,12 @@ def test_text_gets_codes_in_the_order_of_its_words(join, words):
     assert found == [sorted(words).index(words[step % 3]) for _, step in PLACES]
 
 
+def test_spellings_of_one_label(join, said):
+    words = ["\u00f6ffnen", "o\u0308ffnen", "\u00d6ffnen."]
+    assert join(records(lambda episode, step: words[step % 3])) == [step % 3 < 2 for _, step in PLACES]
+    assert "each spelling gets its own code" in said()
+
+
 def test_the_only_other_column_is_taken_under_any_name(join):
     assert join(records(), name="value") == [score(*place) for place in PLACES]
 
@@ -98,7 +104,7 @@ def with_one(odd, value=score):
         (with_one([1, 2, 3], lambda *place: [1, 2]), "to 3 numbers at episode 4, step 2"),
         (with_one("oops", lambda *place: str(score(*place))), "'oops' among its numbers at episode 4, step 2"),
         (records(places=[(episode, step + 1) for episode, step in PLACES]), "Count the steps from 0"),
-        (records(places=[*PLACES, (4, 1.5)]), "step is 1.5"),
+        (records(places=[*PLACES, (4, 1.5)]), r"In row \d+ .* step is 1.5"),
         ([{"step": 0, "score": 1}], "no episode column"),
     ],
 )
