@@ -24,6 +24,7 @@ from rl_prep.disk.manifest import MANIFEST, StoreManifest, digest, read_manifest
 from rl_prep.disk.specs import ColumnFile, ColumnSpec, StoreSpec
 from rl_prep.jobs.engine import Engine, Threads, open_engine
 from rl_prep.jobs.job import Job, Task, check_output, explaining, settle, start_job, unfinished_key
+from rl_prep.sets.split import Selection
 from rl_prep.sets.store import Store, open_store
 
 
@@ -41,13 +42,13 @@ def derive(store: StrPath, out: StrPath, **options: Any) -> Path:
             raise OptionError(f"The store already has {taken!r}. Choose another --name.")
     observed = [parent.set.streams[parent.set.find(own, "--obs", cameras=True)] for own in chosen.obs]
     if chosen.table or (chosen.function is not None and any(stream.filler for stream in observed)):
-        ask_alignment(store, out, parent.set.episodes, chosen)
+        ask_alignment(store, out, parent.chosen.episodes, chosen)
     with checked_reading(), ExitStack() as stack:
         if chosen.table:
             from rl_prep.deriving.tables import from_table
 
             with explaining(out):
-                values = from_table(parent.set, chosen, out)
+                values = from_table(parent.chosen, chosen, out)
         else:
             values = stack.enter_context(Computed(store, chosen).values())
         if chosen.role:
@@ -62,13 +63,17 @@ def _finished(out: Path, key: str, parent: Store, options: DeriveOptions) -> Sto
     if not isinstance(found, StoreManifest) or found.merge or size_faults(out, found.files):
         return None
     saved = {name: value for name, value in found.options.items() if name != INPUT_HASH}
-    is_same = found.parents == [parent.pointer(out)] and digest(saved) == digest(options.saved())
+    pointers = [(own.path, own.checksum) for own in (*found.parents, parent.pointer(out))]
+    is_same = pointers[:-1] == pointers[-1:] and digest(saved) == digest(options.saved())
+    is_same = is_same and Selection.of(Folder(out)).key == parent.selection.key
     return found if is_same or found.job == key else None
 
 
 def _store(out: Path, parent: Store, values: Values, options: DeriveOptions) -> None:
     pointer, first = parent.pointer(out), xxhash.xxh3_128_hexdigest(values.first.tobytes())
-    key = digest(["derive", pointer, options.changed(), values.description, first])
+    key = digest(
+        ["derive", pointer.path, pointer.contents, *parent.selection.key, options.changed(), values.description, first]
+    )
     settle(out)
     # --overwrite starts afresh, so an interrupted overwrite goes on without it.
     overwrite = options.overwrite or unfinished_key(out) == key
@@ -82,7 +87,7 @@ def _store(out: Path, parent: Store, values: Values, options: DeriveOptions) -> 
             spec = _write(job, engine if is_spread else Threads(1), parent, values, options)
             job.finish(
                 StoreManifest(
-                    format_version=max(2, parent.folder.manifest.format_version),
+                    format_version=max(2, parent.format_version),
                     source=parent.folder.manifest.source,
                     options=options.saved() | ({INPUT_HASH: values.input_hash} if values.input_hash else {}),
                     store=spec,
@@ -126,6 +131,7 @@ def _write(job: Job, engine: Engine, parent: Store, values: Values, options: Der
     if options.role:
         columns.append(write_rewards(job, parent.set, column, options.alignment or "into"))
         roles["reward"] = columns[-1].name
+    parent.selection.save(job.space)
     spec = msgspec.structs.replace(parent.spec, columns=columns, cameras=[], roles=roles)
     spec.fingerprint = digest([spec.without_descriptions(), job.files])
     return spec

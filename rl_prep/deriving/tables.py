@@ -90,11 +90,13 @@ def _join(table: "_Table", rows: int, folder: Path) -> tuple[Array, tuple[str, .
                 f"{table.path.name} has {table.episodes.place(twice[0])} twice. Keep one row for each step."
             )
         values[found], filled[found] = _coded(piece, texts) if texts else piece, True
+        for row in found[np.isinf(values[found]).reshape(len(found), -1).any(1)][:1]:
+            raise table.error(row, "is infinite", "Give each step a finite value.")
     _check_complete(table, filled)
     if table.unknown:
         note(
-            f"{table.path.name} has rows of {count(len(table.unknown), 'episode')} that the store lacks "
-            f"({listing(sorted(table.unknown))}). They are left out."
+            f"{table.path.name} has rows of {count(len(table.unknown), 'episode')} that the store lacks or leaves "
+            f"out ({listing(sorted(table.unknown))}). They are not read."
         )
     return values, texts
 

@@ -76,7 +76,7 @@ def _perform(work: Path, task: Task) -> _Receipt:
 
 
 class Job:
-    def __init__(self, out: Path, key: str, command: str | None) -> None:
+    def __init__(self, out: Path, key: str, command: str) -> None:
         self.out, self.key, self._command = out, key, command
         self.work = out.absolute() / WORK
         self.space = Workspace(self.work / "files")
@@ -150,9 +150,9 @@ class Job:
         return (self.work / MANIFEST).exists() or any((self.work / "receipts").glob("[!.]*"))
 
     def check_command(self) -> None:
-        if self._command and (self.out / MANIFEST).exists():
+        if (self.out / MANIFEST).exists():
             check_command(self.out, command_of(read_manifest(self.out)), self._command)
-        elif self._command and self.has_work and (self.work / "command").exists():
+        elif self.has_work and (self.work / "command").exists():
             check_command(self.out, (self.work / "command").read_text(), self._command)
 
     def is_finished(self, overwrite: bool) -> bool:
@@ -181,7 +181,7 @@ class Job:
             self.clear()
         if owner != self.key:
             with replacing(self.work / "command") as file:
-                file.write((self._command or "").encode())
+                file.write(self._command.encode())
             self.mark(self.key)
         for leftover in self.work.rglob(".*.tmp"):
             leftover.unlink(missing_ok=True)
@@ -254,7 +254,7 @@ def explaining(out: Path) -> Iterator[None]:
 
 def settle(out: Path) -> None:
     """If a job was stopped while it moved its files into place, finish that, so that `out` can be read."""
-    job = Job(out, "", None)
+    job = Job(out, key="", command="")
     if (job.work / MANIFEST).exists():
         with explaining(out), _locked(job):
             if (job.work / MANIFEST).exists():
@@ -262,9 +262,7 @@ def settle(out: Path) -> None:
 
 
 @contextmanager
-def start_job(
-    out: Path, key: str, overwrite: bool, command: str | None = None, afresh: bool = False
-) -> Iterator[Job | None]:
+def start_job(out: Path, key: str, overwrite: bool, command: str, afresh: bool = False) -> Iterator[Job | None]:
     """Give the job to carry out, or None where `out` already holds its result. Call `check_output` first.
 
     `afresh` goes with `overwrite`, and also discards the work of an earlier run with the same key.

@@ -125,6 +125,20 @@ def test_video_and_a_second_stream_and_fillers(tmp_path, crafter):
     assert_same(everything(moved, Transitions(obs="p")), everything(crafter, Transitions(obs="player_pos")))
 
 
+def test_a_datasets_split_and_choice_are_handed_on(store, tmp_path):
+    def picky(batch):
+        assert not {0, 3, 5} & set(batch["episode"].tolist())
+        return places(batch)
+
+    dataset = build(store, tmp_path / "set", Windows(), exclude=[0, 3, 5], val_episodes=[2])
+    out = derive(dataset, tmp_path / "out", name="p", function=picky, batch_size=2, context=1)
+    for split, episodes in {"train": {1, 4}, "val": {2}}.items():
+        batch = everything(out, Windows(context=0, obs="p"), split=split)
+        assert set(batch["episode"].tolist()) == episodes and torch.equal(batch["observations"][:, 0], places(batch))
+    with pytest.raises(RlPrepError, match="another input"):
+        derive(store, out, name="p", function=places, batch_size=2, context=1)
+
+
 def spoiled(how):
     def function(batch):
         values, here = places(batch).float(), (batch["episode"] == 5) & (batch["step"] == 7)

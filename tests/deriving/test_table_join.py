@@ -85,7 +85,14 @@ def test_among_several_columns_the_name_chooses(join):
 def test_other_episodes_are_left_out_with_a_note(join, said):
     rows = [*records(), {"Episode ID": 77, "frame_index": 0, "score": None}]
     assert join(rows) == [score(*place) for place in PLACES]
-    assert "1 episode that the store lacks (77)" in said()
+    assert "1 episode that the store lacks or leaves out (77)" in said()
+
+
+def test_episodes_that_a_dataset_leaves_out_need_no_rows(store, tmp_path):
+    dataset = rl_prep.build(store, tmp_path / "set", Windows(), exclude=[0, 3])
+    kept = [place for place in PLACES if place[0] not in (0, 3)]
+    out = rl_prep.derive(dataset, tmp_path / "out", name="score", table=write(tmp_path / "t.csv", records(places=kept)))
+    assert everything(out, Windows(0, obs="score"))["observations"][:, 0].tolist() == [score(*own) for own in kept]
 
 
 def with_one(odd, value=score):
@@ -99,6 +106,7 @@ def with_one(odd, value=score):
         (records(places=[place for place in PLACES if place != (4, 2)]), "no row for episode 4, step 2"),
         (records(places=[*PLACES, (4, 2)]), "episode 4, step 2 twice"),
         (with_one(float("nan")), "NaN at episode 4, step 2"),
+        (with_one(float("inf")), "infinite at episode 4, step 2"),
         (with_one(None), "empty or NaN at episode 4, step 2"),
         (with_one([1.0, float("nan")], lambda *place: [1.0, 2.0]), "NaN at episode 4, step 2"),
         (with_one([1, 2, 3], lambda *place: [1, 2]), "to 3 numbers at episode 4, step 2"),
@@ -131,7 +139,7 @@ def test_numbers_that_were_saved_as_text_are_numbers(join, value):
 
 @pytest.mark.parametrize("reward", [-float("inf"), 1e300])
 def test_a_reward_is_finite(join, reward, tmp_path):
-    with pytest.raises(DataError, match=r"episode 4, step 2 is .*finite"):
+    with pytest.raises(DataError, match=r"episode 4, step 2.*finite"):
         join(with_one(reward), role="reward", alignment="from")
     assert not (tmp_path / "out").exists()
 
