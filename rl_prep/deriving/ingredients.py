@@ -53,11 +53,14 @@ def _imported_source(name: str) -> bytes:
 
 
 def _function_parts(function: FunctionType) -> list[Any]:
+    is_library = function.__code__.co_filename.startswith(_LIBRARIES)
+    if is_library and hasattr(function, "__wrapped__"):  # a decorator, which may hold ids and caches
+        return [function.__code__, function.__wrapped__]
     parts: list[Any] = [function.__code__, function.__defaults__, function.__kwdefaults__, vars(function)]
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # a variable that has no value yet
             parts.append(cell.cell_contents)
-    if function.__code__.co_filename.startswith(_LIBRARIES):
+    if is_library:
         return parts
     used = [(step.opname, step.argval) for step in _instructions(function.__code__) if step.opcode in dis.hasname]
     parts += [function.__globals__.get(name) for operation, name in used if operation in ("LOAD_GLOBAL", "LOAD_NAME")]
@@ -72,6 +75,8 @@ def _function_parts(function: FunctionType) -> list[Any]:
 
 def _parts(value: Any) -> list[Any]:
     """Line numbers and comments are no part of code, and the mode is no part of a module."""
+    if str(type(value).__module__).startswith("torch._dynamo"):  # torch.compile's state differs in each process
+        return list(value.children()) if isinstance(value, torch.nn.Module) else []
     match value:
         case torch.Tensor():
             with suppress(Exception):  # sparse and quantized tensors have no plain bytes

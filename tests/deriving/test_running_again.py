@@ -12,6 +12,7 @@ from episodes import ROOT, contents, everything, make_episodes
 from writers import write_npz
 
 from rl_prep import RlPrepError, Windows, derive, fetch
+from rl_prep.deriving.ingredients import ingredients
 
 LENGTHS = (9, 140, 9, 9)  # a task each, of which the second is far longer than the samples from it
 PLACES = [(episode, step) for episode, steps in enumerate(LENGTHS) for step in range(steps + 1)]
@@ -212,3 +213,11 @@ def test_the_hash_follows_code_and_weights_and_nothing_else(tmp_path, monkeypatc
         == hashed()
         == subprocess.check_output([sys.executable, "-c", HASH], text=True)
     )
+
+
+def test_compiling_again_keeps_the_hash():
+    net = torch.nn.Linear(2, 2)
+    first, second = ([torch.compile(own, backend="eager") for own in (net, places)] for _ in range(2))
+    assert (before := ingredients(first)[0]) == ingredients(second)[0]
+    torch.nn.init.ones_(net.bias)
+    assert ingredients(first)[0] != before
