@@ -9,8 +9,7 @@ import torch
 from rl_prep.core.errors import OptionError
 from rl_prep.core.messages import listing
 from rl_prep.core.options import number
-from rl_prep.loading.batcher import Batch
-from rl_prep.loading.normalize import TorchNormalizer
+from rl_prep.loading.batcher import Batch, TorchNormalizer
 
 _mode: ContextVar[str | None] = ContextVar("normalization", default=None)
 

@@ -1,7 +1,13 @@
-"""From sample numbers to tensors: the recipe plans, the executor fills, and torch wraps the arrays."""
+"""From sample numbers to tensors: the recipe plans, the executor fills, and torch wraps the arrays.
 
-from collections.abc import Mapping
+A key of texts is an array of `str` objects [B] in a plan, and a list of strings in a batch. Whatever moves or copies a
+batch's tensors goes through `on_tensors`, so that such a key comes along.
+"""
+
+import sys
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -9,16 +15,56 @@ import torch
 from rl_prep.batches.cropping import Cropping
 from rl_prep.batches.executor import Executor, Gather, Prepared
 from rl_prep.batches.memory import check_fits, refusing_too_large
+from rl_prep.batches.normalize import Normalizer
 from rl_prep.core.arrays import Array
 from rl_prep.core.draws import Draws
 from rl_prep.core.plans import Finish, Plan, Read, convert
 from rl_prep.core.streams import Stream
 from rl_prep.disk.manifest import digest
-from rl_prep.loading.normalize import TorchNormalizer
-from rl_prep.loading.texts import batch_value
 from rl_prep.sets.dataset import Dataset
 
 Batch = dict[str, torch.Tensor]  # but a key of texts holds a list of strings
+Made = tuple[list[Batch], list[str]]  # batches, and the keys whose frames are still to be normalized
+TEXT = "str"  # the type that manifests give a key of texts
+
+
+def is_texts(part: Array | Read) -> TypeGuard[Array]:
+    return not isinstance(part, Read) and part.dtype.hasobject
+
+
+def batch_value(array: Array) -> Any:
+    """A tensor that shares the array's memory, or a list of its texts."""
+    return array.tolist() if array.dtype.hasobject else torch.from_numpy(array)
+
+
+def on_tensors(change: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[Any], Any]:
+    """`change` for any value of a batch. A list of texts is copied, because a batch belongs to its caller."""
+    return lambda value: list(value) if isinstance(value, list) else change(value)
+
+
+class TorchNormalizer(Normalizer):
+    """The kernel's arithmetic in torch, for frames that are normalized on a device."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.dtype_name)
+        return dtype
+
+    def apply(self, frames: torch.Tensor) -> torch.Tensor:
+        """Normalize uint8 [..., C, H, W], on whatever device it is."""
+        if self.dtype == torch.uint8:
+            return frames
+        floats = frames.to(torch.float32)
+        # Plain numbers as factors, because sending a tensor of them to a GPU would make the caller wait for it.
+        planes = floats.unbind(-3) if self.mode == "imagenet" else (floats,)
+        for plane, scale, shift in zip(planes, *(part.tolist() for part in self.line(len(planes))), strict=True):
+            plane.mul_(scale).add_(shift)
+        return floats.to(self.dtype)
+
+    def undo(self, frames: torch.Tensor) -> Array:
+        scale, shift = (part[:, None, None] for part in self.line(frames.shape[-3]))
+        pixels: Array = np.rint((frames.float().numpy() - shift) / scale).clip(0, 255).astype(np.uint8)
+        return pixels
 
 
 @dataclass(frozen=True)
@@ -110,3 +156,7 @@ class Batcher:
             elif parts[key][0].dtype != dtype:
                 parts[key] = [tensor.view(dtype) for tensor in parts[key]]
         return [dict(zip(parts, tensors, strict=True)) for tensors in zip(*parts.values(), strict=True)]
+
+
+# Loaders and samplers that release 0.2 pickled name this module.
+sys.modules["rl_prep.loading.normalize"] = sys.modules[__name__]

@@ -1,13 +1,17 @@
-"""The map-style dataset."""
+"""The map-style dataset, and how its batches pass whole through a DataLoader."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
+from torch.utils.data import default_collate
+from torch.utils.data._utils.collate import default_collate_fn_map  # torch documents this as the way to extend it
 
 from rl_prep.batches.cropping import Cropping
 from rl_prep.core.arrays import Array
@@ -18,10 +22,8 @@ from rl_prep.core.options import StrPath, parse_resize, whole
 from rl_prep.core.plans import convert
 from rl_prep.core.progress import warn
 from rl_prep.disk.manifest import CompactManifest, StoreManifest
-from rl_prep.loading.batcher import Batch, Batcher, remembered_cropping
-from rl_prep.loading.collate import as_samples
+from rl_prep.loading.batcher import Batch, Batcher, TorchNormalizer, remembered_cropping
 from rl_prep.loading.epoch import NumberInEpoch, SharedEpoch, is_forwarded
-from rl_prep.loading.normalize import TorchNormalizer
 from rl_prep.recipes.base import Recipe
 from rl_prep.sets.choice import Choice
 from rl_prep.sets.dataset import open_dataset
@@ -151,7 +153,7 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
         ):
             return [self[index] for index in indices]
         batch = self._batch(np.asarray(indices), indices[0])
-        return as_samples(batch | {key: batch[key].clone() for key in self._batcher.aliases if key in batch})
+        return _as_samples(batch | {key: batch[key].clone() for key in self._batcher.aliases if key in batch})
 
     def _batch(self, numbers: Array, first: object = None) -> Batch:
         size, batcher = len(self._batcher.samples), self._batcher
@@ -216,3 +218,35 @@ def overrides_getitem(data: EpisodeDataset) -> bool:
 def batcher_of(data: EpisodeDataset) -> Batcher:
     """For the loader. A public attribute could clash with those of users' subclasses."""
     return data._batcher
+
+
+class _FirstSample(dict[str, torch.Tensor]):
+    """The default collation goes by the type of the first sample."""
+
+    batch: Batch
+    views: list[torch.Tensor]  # of all the samples, as they were handed out
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+def _as_samples(batch: Batch) -> list[Batch]:
+    """Real dicts of views, so any `collate_fn` works. torch's default takes the batch behind them, uncopied."""
+    rows = list(zip(*(part if isinstance(part, list) else part.unbind() for part in batch.values()), strict=True))
+    samples = [dict(zip(batch, row, strict=False)) for row in rows]
+    if samples:
+        first = samples[0] = _FirstSample(samples[0])
+        first.batch, first.views = batch, list(chain.from_iterable(rows))
+    return samples
+
+
+def _collate(samples: Sequence[Any], **_: Any) -> Any:
+    first = samples[0]
+    views = [view for sample in samples for view in sample.values()]
+    untouched = list(first) == list(first.batch) and len(views) == len(first.views)
+    if untouched and all(map(operator.is_, views, first.views)):
+        return dict(first.batch)
+    return default_collate([dict(sample) for sample in samples])
+
+
+default_collate_fn_map[_FirstSample] = _collate

@@ -7,9 +7,7 @@ import torch
 
 from rl_prep.core.errors import OptionError
 from rl_prep.core.plans import Aliases, convert
-from rl_prep.loading.batcher import Batch
-from rl_prep.loading.normalize import TorchNormalizer
-from rl_prep.loading.texts import on_tensors
+from rl_prep.loading.batcher import Batch, TorchNormalizer, on_tensors
 
 
 def checked_device(device: torch.device | str | int) -> torch.device:

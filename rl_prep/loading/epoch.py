@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from rl_prep.core.arrays import Array
-from rl_prep.loading.ranks import Ranks
+from rl_prep.loading.schedule import Ranks
 
 _EPOCH, _WAS_SET, _PASSES = range(3)  # from `_PASSES` on, each worker has a cell that counts its passes
 _MOST_WORKERS = 256

@@ -14,18 +14,48 @@ from rl_prep.core.options import StrPath, whole
 from rl_prep.core.tasks import cores
 from rl_prep.loading.batcher import Batch
 from rl_prep.loading.dataset import EpisodeDataset
-from rl_prep.loading.device import checked_device, own_device
-from rl_prep.loading.frameworks import StandInSampler, accelerate_processes
-from rl_prep.loading.iteration import Iteration
+from rl_prep.loading.device import Mover, checked_device, own_device
+from rl_prep.loading.iteration import Iteration, Setup, Transform, accelerate_processes
 from rl_prep.loading.order import Weights
-from rl_prep.loading.place import Place
-from rl_prep.loading.prefetch import Prefetcher, Transform
-from rl_prep.loading.ranks import Ranks
-from rl_prep.loading.schedule import Schedule
-from rl_prep.loading.state import check_setting, check_state, make_state
+from rl_prep.loading.schedule import Place, Ranks, Schedule, check_setting, check_state, make_state
 from rl_prep.loading.supply import open_supply
 
 _MOST_WORKERS = 8
+
+
+class StandInSampler:
+    """The parts of a DataLoader that frameworks reach for.
+
+    Lightning names each epoch through `loader.sampler.set_epoch`. accelerate resumes by building a DataLoader of its
+    own from `loader.batch_sampler`, less its first items, and `loader.collate_fn`. Here the items are empty, and the
+    collate function gives the loader's batch with the number of the latest one. So skipped batches are never made.
+    """
+
+    def __init__(self, loader: "Loader", place: Place) -> None:
+        self._loader, self._place = loader, place
+        self._number = 0
+        self._batches: Iterator[Batch] | None = None
+
+    def set_epoch(self, epoch: int) -> None:
+        self._place.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        self._place.begin()
+        self._batches = None
+        for self._number in range(len(self)):  # noqa: B020
+            yield []
+        self._place.hand_over(self._place.epoch, self._number)  # also if every batch was skipped
+        self._place.end()
+        self._batches = None
+
+    def collate(self, _: object) -> Batch:
+        if self._batches is None:
+            self._place.jump(self._place.epoch, self._number)
+            self._batches = iter(self._loader)
+        return next(self._batches)
 
 
 class Loader:
@@ -83,16 +113,16 @@ class Loader:
     def _evaluates(self, world_size: int) -> bool:
         """Whether each sample must count once. A training split in order is taken so too, unless that would leave
         some rank a step short, for which the others' gradients would wait."""
-        if self._infinite or (self._supply.shuffle and self._supply.split == "train"):
+        if self._infinite or (self._supply.shuffle and not self._supply.is_held_out):
             return False
         size, batch_size = self._supply.samples
-        return self._supply.split == "val" or (batch_size > 1 and size >= world_size)
+        return self._supply.is_held_out or (batch_size > 1 and size >= world_size)
 
     def _schedule(self, rank: int, world_size: int) -> Schedule:
         supply, shares_rest = self._supply, world_size > 1 and not self._drop_last
         each_once = shares_rest and self._evaluates(world_size)
         size, batch_size = supply.samples if each_once else (supply.size, supply.batch_size)
-        fills = accelerate_processes() > 1 if each_once else shares_rest
+        fills = accelerate_processes() > 1 if each_once else shares_rest  # accelerate gathers batches of one size
         schedule = Schedule(size, batch_size, self._seed, self._drop_last, rank, world_size, fills)
         if self._drop_last and not schedule.batches:
             raise OptionError(
@@ -156,7 +186,7 @@ class Loader:
             self._set_weights(Weights(state["weights"], self._supply.size))
         self._place.restore(int(state["epoch"]), int(state["batch"]), batches, state["global_batch"])
 
-    def _start(self) -> Prefetcher:
+    def _start(self) -> Setup:
         schedule = self._schedule(*self._ranks.now())
         if self._place.restored:
             check_setting("global_batch", self._place.restored, self._supply.batch_size * schedule.world_size)
@@ -166,12 +196,12 @@ class Loader:
                 "more, or give this loader world_size=1, so that each rank has them all."
             )
         maker, evaluates = self._supply.maker(schedule), self._evaluates(schedule.world_size)
-        return Prefetcher(maker, own_device(self._device), self._transform, self._workers, self._infinite, evaluates)
+        return Setup(maker, Mover(own_device(self._device), maker.normalizer, maker.aliases), evaluates)
 
     def __iter__(self) -> Iterator[Batch]:
         if self._iteration and (earlier := self._iteration()):
             earlier.replace()
-        iteration = Iteration(self._place, self._start, self._infinite)
+        iteration = Iteration(self._place, self._start, self._transform, self._workers, self._infinite)
         self._iteration = weakref.ref(iteration)
         return iteration
 

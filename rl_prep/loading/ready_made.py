@@ -17,11 +17,8 @@ from rl_prep.core.ranges import Ranges
 from rl_prep.disk.folder import ListedFiles
 from rl_prep.disk.manifest import ReadyMadeManifest, ShardFile
 from rl_prep.disk.read_ahead import Mapped, ReadAhead
-from rl_prep.loading.batcher import Batch
-from rl_prep.loading.makers import BatchMaker, Made
-from rl_prep.loading.normalize import TorchNormalizer
+from rl_prep.loading.batcher import Batch, Made, TorchNormalizer, on_tensors
 from rl_prep.loading.schedule import Schedule
-from rl_prep.loading.texts import on_tensors
 from rl_prep.sets.dataset import saved_recipe
 
 
@@ -57,11 +54,13 @@ class ReadyMade:
                 )
 
 
-class FromReadyMade(BatchMaker):
+class FromReadyMade:
     """It shuffles the files, and the batches within each, and so reads each file once an epoch.
 
     A position is a whole batch, or a sample where the schedule has batches of several: those are cut anew.
     """
+
+    group = 1
 
     def __init__(self, shards: ReadyMade, counts: Array, shuffle: bool, schedule: Schedule) -> None:
         self._files, self._counts, self._shuffle, self.schedule = shards.files, counts, shuffle, schedule
@@ -111,6 +110,9 @@ class FromReadyMade(BatchMaker):
         if self.schedule.marks_repeats:
             batch["repeat"] = torch.from_numpy(positions >= size).expand(batch["index"].shape).clone()
         return [batch], []
+
+    def read_ahead(self, epoch: int, first: int, count: int) -> None:
+        """Each batch is asked for as it is taken."""
 
 
 def _stacked(values: list[Any]) -> Any:

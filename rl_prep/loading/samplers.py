@@ -11,8 +11,7 @@ from rl_prep.core.errors import OptionError
 from rl_prep.core.options import whole
 from rl_prep.loading.epoch import callers, in_epoch
 from rl_prep.loading.order import Order, Weights
-from rl_prep.loading.ranks import Ranks
-from rl_prep.loading.state import check_state, make_state
+from rl_prep.loading.schedule import Ranks, check_state, make_state
 
 _CHUNK = 1024
 

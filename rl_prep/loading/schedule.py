@@ -1,12 +1,74 @@
-"""Which positions of an epoch go into which batch of which rank."""
+"""Where a process is in its run: its rank, the positions in its batches, how far it has come, and the saved state."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+import torch
 
 from rl_prep.core.arrays import Array
+from rl_prep.core.errors import OptionError
+from rl_prep.core.options import whole
+from rl_prep.loading.order import Weights
+
+_VERSION = 1  # of a saved state
+_MOST_LOOKS = 8  # more iterations of one batch in a row are the run's own steps
+
+
+def _found() -> tuple[int, int] | None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return (int(rank), int(world_size)) if rank.isdecimal() and world_size.isdecimal() else None
+
+
+def _checked(rank: int, world_size: int) -> tuple[int, int]:
+    if rank >= world_size:
+        raise OptionError(f"rank must be below world_size, which is {world_size}, not {rank}.")
+    return rank, world_size
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """What the user gave. The rest comes from torch.distributed, else from RANK and WORLD_SIZE. Frameworks start their
+    process group late, so it is looked up on each use."""
+
+    rank: int | None
+    world_size: int | None
+
+    @classmethod
+    def of(cls, rank: int | None, world_size: int | None) -> "Ranks":
+        rank = None if rank is None else whole("rank", rank)
+        world_size = None if world_size is None else whole("world_size", world_size, 1)
+        if rank is not None and world_size is not None:
+            _checked(rank, world_size)
+        return cls(rank, world_size)
+
+    @property
+    def are_known(self) -> bool:
+        """Whether a process group that starts later could not change their number."""
+        return self.world_size is not None or _found() is not None
+
+    @property
+    def count(self) -> int:
+        return self.world_size or (_found() or (0, 1))[1]
+
+    @property
+    def own(self) -> int:
+        """This process's rank as far as it is known, else the first."""
+        return min(self.rank if self.rank is not None else (_found() or (0, 1))[0], self.count - 1)
+
+    def now(self) -> tuple[int, int]:
+        """(rank, world size)"""
+        if self.rank is not None or self.count == 1:
+            return _checked(self.rank or 0, self.count)
+        if (found := _found()) is None:
+            raise OptionError(f"With world_size={self.count}, give rank too, or initialize torch.distributed first.")
+        return _checked(found[0], self.count)
 
 
 @dataclass(frozen=True)
@@ -72,3 +134,89 @@ class Schedule:
             stop = min(first - first % most + most, last if has_saved and first < last else self.batches)
             yield first, stop - first
             first = stop
+
+
+@dataclass
+class Place:
+    """A loader's place, and the rules by which iterating, `set_epoch` and a loaded state move it.
+
+    After a state was loaded, an iteration that is left after one batch only looked, and the next takes it back.
+    """
+
+    epoch: int = 0
+    batch: int = 0  # how many of the epoch's batches have been handed over
+    continues: bool = True  # whether a new iteration goes on from here, or starts the next epoch
+    restored: int | None = None  # the global batch size of a loaded state, until the run moves on from it
+    jumps: int = 0  # counts the changes after which the batches that were made ahead are of no use
+    before_look: "Place | None" = None  # where the latest iteration began, while it may still be only a look
+    looks: int = 0
+
+    def jump(self, epoch: int, batch: int) -> None:
+        self.epoch, self.batch, self.continues, self.before_look = epoch, batch, True, None
+        self.jumps += 1
+
+    def _take_back_look(self) -> None:
+        if before := self.before_look:
+            self.jump(before.epoch, before.batch)
+            self.continues, self.restored, self.looks = before.continues, before.restored, self.looks + 1
+
+    def current_epoch(self, batches: int) -> int:
+        place = self.before_look or self
+        return place.epoch + (place.batch >= batches)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._take_back_look()
+        self.jump(epoch, self.batch if self.restored and epoch == self.epoch else 0)
+
+    def restore(self, epoch: int, batch: int, batches: int, global_batch: int) -> None:
+        self.jump(epoch, batch)
+        self.continues, self.restored, self.looks = batch < batches, global_batch, 0
+
+    def begin(self) -> None:
+        self._take_back_look()
+        before = replace(self) if self.restored and self.looks < _MOST_LOOKS else None
+        if not self.continues:
+            self.jump(self.epoch + 1, 0)
+        self.before_look = before
+
+    def hand_over(self, epoch: int, number: int) -> None:
+        if not self.restored:
+            self.before_look = None
+        self.epoch, self.batch, self.continues, self.restored = epoch, number + 1, False, None
+
+    def end(self) -> None:
+        self.continues, self.before_look = False, None
+
+
+def make_state(settings: Mapping[str, Any], weights: Weights | None, **place: int) -> dict[str, Any]:
+    """For a loader or a sampler: plain numbers, strings and at most one tensor."""
+    return {"version": _VERSION, **settings, **place, "weights": torch.tensor(weights.values) if weights else None}
+
+
+def check_setting(name: str, saved: Any, value: Any) -> None:
+    if saved != value:
+        hint = " (batch size x ranks)" if name == "global_batch" else ""
+        raise OptionError(f"The state was saved with {name}={saved!r}{hint}, not {value!r}. Use the same to resume.")
+
+
+def check_state(state: Mapping[str, Any], settings: Mapping[str, Any], place: Sequence[str], weighted: bool) -> None:
+    """Refuse a state from which the run would not go on exactly."""
+    if not isinstance(state, Mapping) or any(name not in state for name in ("version", "weights", *settings, *place)):
+        raise OptionError("This is not a state of this kind of object. Pass what its state_dict() returned.")
+    if state["version"] != _VERSION:
+        raise OptionError(f"The state has version {state['version']}, which this rl-prep cannot read. Upgrade rl-prep.")
+    if state["data"] != settings["data"]:
+        raise OptionError(
+            "The state comes from other data: another store, recipe, split or length. Open the data that it was saved "
+            "with, or start without the state."
+        )
+    for name, value in settings.items():
+        check_setting(name, state[name], value)
+    if weighted and state["weights"] is None:
+        raise OptionError("The state was saved without weights. Leave them out to resume.")
+    for name in place:
+        whole(f"The state's {name}", state[name])
+
+
+# Loaders and samplers that release 0.2 pickled name these modules.
+sys.modules["rl_prep.loading.ranks"] = sys.modules["rl_prep.loading.place"] = sys.modules[__name__]

@@ -22,7 +22,7 @@ from rl_prep.core.options import DTYPES, NORMALIZATIONS
 from rl_prep.core.plans import Crop, Plan, Read
 from rl_prep.core.streams import InMemory
 from rl_prep.disk.manifest import read_manifest, seal
-from rl_prep.loading.normalize import TorchNormalizer
+from rl_prep.loading.batcher import TorchNormalizer
 from rl_prep.sets.dataset import open_dataset
 
 

@@ -5,7 +5,7 @@ import torch
 from episodes import read_off
 
 from rl_prep import Chunks, Critic, EpisodeDataset, RlPrepError, Transitions, Windows, drop_context, noise_negatives
-from rl_prep.loading.normalize import TorchNormalizer
+from rl_prep.loading.batcher import TorchNormalizer
 
 
 def seeded():

@@ -114,9 +114,9 @@ def test_a_pickled_dataset_refuses_a_folder_that_now_gives_other_batches(change,
 
 
 def test_a_recipes_warnings_are_said_where_no_build_has_said_them(store, tmp_path, said):
-    recipe = Windows(context=1, keep="action")
+    recipe = Windows(context=3, pad=False)
     data = EpisodeDataset(store, recipe)
     pickle.loads(pickle.dumps(data))
-    assert said().count("filler") == 1
+    assert said().count("Too short") == 1
     EpisodeDataset(build(store, tmp_path / "set", recipe))
-    assert said().count("filler") == 2
+    assert said().count("Too short") == 2

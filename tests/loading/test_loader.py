@@ -13,8 +13,8 @@ from episodes import as_lists, assert_same, contents, read_off
 from torch.utils.data import default_collate
 
 from rl_prep import EpisodeDataset, Goals, Loader, RlPrepError, Transitions, Windows, build, drop_context, fetch, shard
+from rl_prep.loading.batcher import TorchNormalizer
 from rl_prep.loading.device import Mover
-from rl_prep.loading.normalize import TorchNormalizer
 
 
 @pytest.fixture(scope="module")
