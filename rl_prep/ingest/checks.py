@@ -30,8 +30,10 @@ _ANSWERS = {  # for each kind of doubt, what it means to act on it, and not to
     "late_reset": ("The environment reset itself a step late", "The rows are right"),
     "early_reset": ("Drop those rows", "The rows are right"),
     "false_bounds": ("Episodes go on from one file into the next", "Each file ends an episode"),
+    "padding": ("Drop the rows at the ends whose state is all zeros", "They are steps"),
     "gaps": ("End an episode at each", "The rows follow each other all the same"),
 }
+_AS_IT_IS = {"autoreset": "none", "gaps": "ignore", "padding": "none"}
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,7 @@ def check_alignment(
 def _question(doubt: Doubt, layout: Layout, file: str) -> Question:
     (yes, no), remedy = _ANSWERS[doubt.kind], doubt.remedy
     key = next(iter(remedy))
-    refusal = {"autoreset": {key: "none"}, "gaps": {key: "ignore"}}.get(key, {"bounds": layout.mapping.bounds})
+    refusal = {key: _AS_IT_IS[key]} if key in _AS_IT_IS else {"bounds": layout.mapping.bounds}
     if key == "columns.episode":
         remedy = {key: (*layout.roles.get("episode", ()), *remedy[key])}
     elif key == "columns.done":  # flags cut only where nothing else does
@@ -130,6 +132,8 @@ def _doubts(jumps: Jumps, rows: StoreRows, layout: Layout) -> Iterator[Doubt]:
     """Only of what neither the user nor the format has stated."""
     mapping, is_counted = layout.mapping, bool(layout.role("episode") or layout.role("step"))
     is_given = any(mapping.basis.get(f"columns.{role}") == "you" for role in ("episode", *OFFSETS))
+    if not mapping.padding and mapping.format in ("arrays", "tables"):
+        yield from jumps.padding()
     if mapping.last_row in ("state", "by-reward") and mapping.basis["last_row"] != "you":
         yield from jumps.false_last_states()
     if not mapping.is_stated("bounds") and not is_given:

@@ -11,6 +11,7 @@ from rl_prep.disk.images import SUFFIXES
 from rl_prep.ingest.reading import Reading
 from rl_prep.sources.account import NO_DATA, VIDEO_SUFFIXES, is_settled, leave_out
 from rl_prep.sources.files.kinds import is_metadata, kind_of_name
+from rl_prep.sources.files.npz import SINGLE_VALUE
 from rl_prep.sources.formats.zarr_listing import may_match_in_zip
 from rl_prep.sources.places.base import Files, matching
 from rl_prep.sources.questions import OWN_EPISODES, Answer, Question
@@ -110,6 +111,15 @@ def _lost_files(reading: Reading, unread: list[str]) -> Iterator[Question]:
 
 def _lost_arrays(reading: Reading) -> Iterator[Question]:
     layout, left = reading.layout, reading.draft.left
+    lost = [name for name, reason in left.items() if reason not in (ONE_VALUE, SINGLE_VALUE)]
+    if lost and not (layout.cameras or layout.state or "action" in layout.mapping.columns):
+        yield Question(
+            f"Nothing in {reading.survey.file} is known to be frames, a state or an action, and {listing(lost, 3)} "
+            f"would be left out ({left[lost[0]]}). If the episodes are in there, read them with your own code and "
+            "give them to rl_prep.fetch.",
+            [Answer("Go on without", {"columns.action": ()})],
+            OWN_EPISODES,
+        )
     for role, (name, *_) in likely_roles(left, {}).items():
         is_needed = role in ("action", "reward") or (role == "state" and not layout.cameras)
         is_lost = left[name] != ONE_VALUE and role not in layout.mapping.columns and reading.source.extras is None

@@ -17,7 +17,7 @@ from rl_prep.disk.manifest import digest
 from rl_prep.ingest import blocks
 from rl_prep.ingest.cutting import Cut, cut, cut_at_time_limit, split
 from rl_prep.ingest.next_states import follow_next_states
-from rl_prep.ingest.rows import StoreRows, stated_episodes, store_rows
+from rl_prep.ingest.rows import StoreRows, stated_episodes, store_rows, without_padding
 from rl_prep.ingest.scratch import ScratchFile, ScratchTable, scratch_tasks
 from rl_prep.jobs.engine import Engine
 from rl_prep.jobs.job import Job
@@ -33,7 +33,9 @@ from rl_prep.sources.roles import FLAGS, MARKS
 from rl_prep.sources.survey import Survey
 
 # The entries that make no difference to the scratch files, which so outlive an answer about one of them.
-_LATER = re.compile("alignment|autoreset|bounds|colors|done|end_flags|flip|fps|gaps|last_row|time_limit|trim_end")
+_LATER = re.compile(
+    "alignment|autoreset|bounds|colors|done|end_flags|flip|fps|gaps|last_row|padding|time_limit|trim_end"
+)
 # What --plan looks at.
 _PLAN_BYTES, _PLAN_PARTS, _PLAN_VIDEOS, _PLAN_FRAMES = 128 << 20, 256, 8, 4096
 
@@ -217,7 +219,8 @@ class Reading:
         layout = self.layout
         if layout.next_columns.keys() & set(layout.cameras):
             self.source.files.get(name for own in self.pictures.values() for name in own if name)
-        found = cut_at_time_limit(_cut_at_pauses(found, scratch, layout), layout.mapping.time_limit)
+        found = _cut_at_pauses(without_padding(found, scratch, layout), scratch, layout)
+        found = cut_at_time_limit(found, layout.mapping.time_limit)
         found = follow_next_states(found, self.source, layout, scratch, engine)
         rows, warnings = store_rows(found, self._chosen(found, scratch), scratch, layout)
         self.notes, self.warnings = found.notes, [*self.draft.warnings, *found.warnings, *warnings]

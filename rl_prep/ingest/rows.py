@@ -1,6 +1,7 @@
 """The store's rows: which episodes are kept, how they end, and where in the source each row is."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import prod
 
 import numpy as np
 import xxhash
@@ -112,7 +113,8 @@ def _check_steps(runs: Runs, ids: Array, scratch: ScratchTable, layout: Layout) 
         problem = f"{where} has {fault} in its steps, where step {runs['step'][run]} follows step {expected[run] - 1}."
     if not is_gap:
         raise DataError(
-            f"{problem} Repair it, leave it out with --episodes, or take the rows as they come with --column step=none."
+            f"{problem} If several agents or environments take turns, say which with --column environment=NAME. Else "
+            "repair it, leave it out with --episodes, or take the rows as they come with --column step=none."
         )
     answers = [
         Answer("End an episode at each gap", {"gaps": "end"}),
@@ -161,6 +163,25 @@ def _trimmed(runs: Runs, trims: Array) -> Runs:
     limits = (np.cumsum(lengths) - trims)[runs["episode"]]
     kept = np.clip(limits - (np.cumsum(runs["length"]) - runs["length"]), 0, runs["length"])
     return take(runs | {"length": kept}, kept > 0)
+
+
+def without_padding(cut: Cut, scratch: ScratchTable, layout: Layout) -> Cut:
+    """Without the rows at each episode's end whose state is all zeros. A last state stays one."""
+    if layout.mapping.padding != "zeros" or not (state := layout.state):
+        return cut
+    ranges, lengths = Ranges(cut.runs["address"], cut.runs["length"]), _lengths(cut.runs, len(cut.ids))
+    starts, kept = np.cumsum(lengths) - lengths, np.zeros_like(lengths)
+    for rows in np.array_split(np.arange(len(ranges)), len(ranges) * prod(layout.shapes[state]) // (1 << 22) + 1):
+        run, addresses = ranges.locate(rows)
+        real = scratch.numbers(state, addresses, (prod(layout.shapes[state]),)).any(1)
+        episodes = cut.runs["episode"][run[real]]
+        np.maximum.at(kept, episodes, rows[real] + 1 - starts[episodes])
+    if not len(left := np.flatnonzero(kept)):
+        raise OptionError(f"Every row of {state!r} is all zeros, so --set padding=zeros leaves none. Leave it out.")
+    runs = _keep(_trimmed(cut.runs, lengths - kept), left, len(cut.ids))
+    ends_in_state = scratch.marks(last_rows(cut.runs))[left] & NO_ACTION > 0
+    ids = np.arange(len(left)) if not cut.own_ids and (cut.ids == np.arange(len(kept))).all() else cut.ids[left]
+    return replace(cut, runs=runs, ids=ids, fillers=np.union1d(cut.fillers, last_rows(runs)[ends_in_state]))
 
 
 def _check_actions(rows: StoreRows, scratch: ScratchTable, layout: Layout) -> None:

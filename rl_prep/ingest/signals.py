@@ -116,6 +116,8 @@ class Interpreter:
 
     def _flag(self, columns: dict[str, Array], name: str, role: str, rows: int) -> Array:
         values = np.nan_to_num(self._numbers(columns, name, role).reshape(rows)) if name in columns else np.zeros(rows)
+        if role == "first" and name == "step_type" and name in columns:  # dm_env's: 0 is first, 1 middle and 2 last
+            return np.asarray(values == 0)
         if role == "episode_starts" and len(odd := np.flatnonzero((values != 0) & (values != 1))):
             raise self._fault(name, role, int(odd[0]), f"holds {values[odd[0]]}, which is not a flag")
         columns[name] = values != 0

@@ -47,6 +47,7 @@ def _bound_findings(store: Store, chosen: EpisodeSet, frames: bool) -> Iterator[
     doubts = [
         *jumps.hidden_bounds(),
         *(doubt for doubt in jumps.wrong_resets() if doubt.kind == "late_reset"),  # `reset_frame` is the other
+        *jumps.padding(),
         *jumps.false_last_states(),
         *jumps.false_bounds(~chosen.episodes.terminal),
         *jumps.gaps(time.name if time and not time.texts and prod(time.shape) == 1 else None, any_column=not time),

@@ -45,6 +45,12 @@ def _rising(values: Array) -> bool:
     return bool(len(values) > 4 and (np.diff(values) > 0).mean() >= 0.75)
 
 
+def _is_smooth(values: Array) -> bool:
+    values = np.nan_to_num(values, posinf=0, neginf=0)
+    moves = np.abs(np.diff(values, axis=0))
+    return len(moves) > _FEW_STEPS and bool(0 < np.median(moves) < _LIKE_A_RESET * values.std(0).mean())
+
+
 class Jumps:
     """`unused` are the columns that have no role, and `environments` has each episode's, where several ran at once."""
 
@@ -64,11 +70,12 @@ class Jumps:
         return found, np.diff(owners) == 0
 
     def _moving_numbers(self, unused: Collection[str]) -> list[Stream]:
-        """Where nothing is known to be the state. A clock would be its own witness."""
+        """Where nothing is known to be the state. A clock would be its own witness, and noise would hide the others."""
         floats = (own for name in unused if (own := self._set.columns[name]).dtype.kind == "f" and not own.derived)
         rows = self._first_rows[0][:_MOST_STEPS]
         fitting = [(own, numbers_of(own, rows)) for own in floats if len(rows) and 0 < prod(own.shape) <= 4096]
-        return [own for own, values in fitting if (values % 1).any() and not _rising(values[:, 0])][:_MOST_COLUMNS]
+        moving = [(own, values) for own, values in fitting if (values % 1).any() and not _rising(values[:, 0])]
+        return ([own for own, values in moving if _is_smooth(values)] or [own for own, _ in moving])[:_MOST_COLUMNS]
 
     def _observed(self, rows: Array) -> Array:
         if self._states:
@@ -205,6 +212,20 @@ class Jumps:
                 "The observations jump on each episode's last step and not after it, so its last row shows the reset."
             )
             yield Doubt("early_reset", message, {"autoreset": "same-step"}, self._ids_at(lasts), is_sure=False)
+
+    def padding(self) -> Iterator[Doubt]:
+        """Episodes that end in two rows of nothing but zeros, as arrays of a fixed size leave them."""
+        state, action = self._set.columns.get(self._set.state or ""), self._set.roles.get("action")
+        episodes = self._episodes.where(self._episodes.lengths > 1)
+        if not state or prod(state.shape) < 2 or not action or not len(episodes):
+            return
+        lasts = _some(episodes.stops, _MOST_STEPS) - 1
+        rows = np.append(lasts, lasts - 1)
+        are_zero = [~numbers_of(column, rows).any(1) for column in (state, self._set.columns[action])]
+        padded = np.all(are_zero, 0).reshape(2, -1).all(0)
+        if padded.any() and numbers_of(state, episodes.starts[:1]).any():
+            message = f"The last rows of {count(padded.sum(), 'episode')} hold nothing but zeros, as padding does."
+            yield Doubt("padding", message, {"padding": "zeros"}, self._ids_at(lasts[padded]))
 
     def false_last_states(self) -> Iterator[Doubt]:
         every = self._episodes

@@ -183,7 +183,9 @@ class _Drafter:
         if "step" in usual and columns[usual["step"]].dtype.kind == "f" and (columns[usual["step"]] % 1 > 0).any():
             usual.setdefault("time", usual.pop("step"))  # as `t` often is
         time = columns.get(usual.get("time", ""))
+        step_types = columns["step_type"].ravel().tolist() if usual.get("first") == "step_type" else [0, 1]
         unfit = {
+            "first": step_types[:2] != [0, 1] or not set(step_types) <= {0, 1, 2},
             "discount": True,  # it ends episodes only by Dreamer's convention
             "time": time is None or time.dtype.kind not in "iuf" or prod(time.shape[1:]) != 1,
             "environment": usual.get("environment", "").lower() == "rank" and "episode" not in usual,  # or a score

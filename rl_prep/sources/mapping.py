@@ -40,6 +40,7 @@ class Mapping(msgspec.Struct, kw_only=True, omit_defaults=True):
     end_flags: Literal["each", "runs"] | None = None
     gaps: Literal["end", "ignore"] | None = None
     time_limit: Annotated[int, msgspec.Meta(gt=0)] | None = None
+    padding: Literal["zeros", "none"] | None = None
     autoreset: Literal["next-step", "same-step", "none"] | None = None
     alignment: Literal["into", "from"] | None = None
     done: Literal["terminal", "truncated", "by-length"] | None = None

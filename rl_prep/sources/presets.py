@@ -65,6 +65,10 @@ PRESETS = (
         _FROM,
         {"state": "observations/qpos", "action": ("action", "base_action")},
     ),
+    Preset("Tianshou", "obs act rew obs_next", _FROM, {"next": "obs_next"}),
+    Preset("Spinning Up", "obs obs2 act rew", _FROM | {"done": "terminal"}, {"next": "obs2"}),
+    Preset("TD3", "state action next_state not_done", _FROM, {"discount": "not_done"}),
+    Preset("jaxrl", "observations actions masks dones_float", _FROM, {"discount": "masks", "done": "dones_float"}),
     Preset("imitation", "obs acts indices", _FROM | {"done": "terminal"}),
     Preset("flat arrays with bounds", "", _FROM, when="usual offsets"),
     Preset(

@@ -9,13 +9,13 @@ from rl_prep.core.messages import near_matches
 USUAL = {
     "episode": "episode_id episode_index episode episode_idx episode_ids episode_number ep_id traj_id trajectory_id",
     "step": "step_id step_ids frame_index step step_index step_idx frame_idx frame_id timestep step_number t",
-    "action": "action actions discrete_actions continuous_actions acts",
-    "reward": "reward rewards next.reward next.rewards rews",
+    "action": "action actions discrete_actions continuous_actions acts act acs",
+    "reward": "reward rewards next.reward next.rewards rews rew",
     "time": "timestamp timestamps time tick ticks timestamp_ms timestamp_ns time_ms time_s",
     "terminal": "is_terminal terminal terminals terminated termination terminations next.terminated",
     "truncated": "truncated truncation truncations timeouts timeout next.truncated",
     "done": "done dones next.done is_last",
-    "first": "is_first",
+    "first": "is_first step_type",
     "episode_starts": "episode_starts episode_start",  # like `first`, but it says nothing of the row's action
     "discount": "discount",
     "environment": "env_id env_index env_idx worker_id rank",  # which of several parallel environments a row is from

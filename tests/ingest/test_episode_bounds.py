@@ -253,3 +253,31 @@ def test_done_says_how_episodes_end_where_there_is_no_flag(get):
     rows = {"episode": [0, 0, 1, 1, 1], "obs": [0.5, 1.5, 2.5, 3.5, 4.5], "action": [1, 2, 3, 4, 5]}
     assert ends(get(rows, alignment="from")) == [(2, False), (3, False)]
     assert ends(get(rows, alignment="from", done="terminal")) == [(2, True), (3, True)]
+
+
+def padded(arrays, rows):
+    return np.stack(
+        [np.concatenate([own, np.zeros_like(own, shape=(rows - len(own), *own.shape[1:]))]) for own in arrays]
+    )
+
+
+@pytest.mark.parametrize("layout", ["with last states", "without", "end to end"])
+def test_padding_is_a_question(layout, tmp_path):
+    walks = make_walks(lengths=[30, 22, 30, 17, 28])
+    arrays = {name: padded([walk.steps()[name] for walk in walks], 30) for name in walks[0].steps()}
+    if layout == "with last states":
+        arrays["obs"] = padded([walk.states for walk in walks], 31)
+    elif layout == "end to end":
+        arrays = {name: padded([own], 200)[0] for name, own in end_to_end([walk.steps() for walk in walks]).items()}
+    questions = fetch_and_answer(save_arrays(tmp_path / "log.npz", arrays), tmp_path / "store")
+    assert "--set padding=zeros" in questions[0]
+    lacks = None if layout == "with last states" else "last"
+    assert transitions_of(tmp_path / "store") == true_transitions(walks, lacks)
+
+
+def test_noisy_columns_do_not_hide_the_resets_where_no_state_is_named(get):
+    walks = make_walks(3, [30, 22, 30, 17])
+    steps = without_flags(walks, run=lambda at, rows: np.full(rows, at))
+    columns = dict(zip(("x", "y", "steering", "throttle"), [*steps["obs"].T, *steps["action"].T], strict=True))
+    with refused(RlPrepError, match="--column episode=run"):
+        get(columns | {"run": steps["run"]}, "log.parquet")

@@ -80,14 +80,15 @@ def link_names(group: h5py.Group) -> list[str]:
     return [name.decode(errors="replace") for name in found]
 
 
+def is_group(file: h5py.File, name: str) -> bool:
+    """Without following a link."""
+    return isinstance(file.get(name, getlink=True), h5py.HardLink) and file.get(name, getclass=True) is h5py.Group
+
+
 def arrays_at(file: h5py.File, path: str) -> list[str]:
     """The paths of the arrays and links at or below a member."""
-
-    def is_group(name: str) -> bool:
-        return isinstance(file.get(name, getlink=True), h5py.HardLink) and file.get(name, getclass=True) is h5py.Group
-
-    below = [f"{path}/{name}" for name in link_names(file[path])] if is_group(path) else [path]
-    return [name for name in below if not is_group(name)]
+    below = [f"{path}/{name}" for name in link_names(file[path])] if is_group(file, path) else [path]
+    return [name for name in below if not is_group(file, name)]
 
 
 def single_value(file: h5py.File, key: str) -> Any:

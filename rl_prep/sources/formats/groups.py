@@ -22,13 +22,14 @@ from rl_prep.sources.files.errors import reading
 from rl_prep.sources.files.views import SideBySide
 from rl_prep.sources.formats.contents import Contents
 from rl_prep.sources.places.base import Files
-from rl_prep.sources.roles import KEYS
+from rl_prep.sources.roles import KEYS, usual_roles
 
 T = TypeVar("T")
 
 WHOLE_EPISODES = {"bounds": "whole", **mappings.roles_as_entries(dict.fromkeys(KEYS, ()))}
 
 _EPISODE_GROUP = re.compile(r"(data/)?(episode|demo|traj)_\d+")
+_ACTORS = re.compile(r"(?i)robot|agent|arm|player")
 _VALIDATION = ("valid", "validation", "val")
 
 
@@ -95,13 +96,23 @@ class _File:
     fps: float | None
 
 
+def _with_actions(file: Any, members: list[str]) -> list[str]:
+    """Numbered groups of any other name are episodes too, where several have actions, and are not those who act."""
+    from rl_prep.sources.files.hdf5 import is_group
+
+    numbered = (name for name in members if re.search(r"\d", name) and not _ACTORS.search(name))
+    found = [name for name in numbered if is_group(file, name) and "action" in usual_roles(list(file[name]))]
+    return found if len(found) > 1 else []
+
+
 def _look(files: Files, name: str) -> _File:
     from rl_prep.sources.files.hdf5 import arrays_at, group_arrays, member, names_in, open_hdf5, single_value
 
     with reading(name), open_hdf5(files.path(name)) as file:
         nested = names_in(file, "data")
         members = [top for top in file if top != "data" or nested is None] + [f"data/{item}" for item in nested or ()]
-        if not (groups := sorted(filter(_EPISODE_GROUP.fullmatch, members), key=natural)):
+        groups = list(filter(_EPISODE_GROUP.fullmatch, members)) or _with_actions(file, members)
+        if not (groups := sorted(groups, key=natural)):
             return _File([], {}, [], {}, None)
         masks = group_arrays(member(file, "mask"))[0] if nested and names_in(file, "mask") else {}
         demos = {key: {f"data/{demo}" for demo in array[:].astype(str).tolist()} for key, array in masks.items()}
@@ -135,7 +146,7 @@ def _writer(file: _File, members: Collection[str]) -> tuple[str, mappings.Entrie
     tops, kind = {name.split("/")[0] for name in members}, file.groups[0].rpartition("_")[0]
     if "problem_info" in file.attributes and "macros_image_convention" in file.attributes:
         return "LIBERO", {"alignment": "into", "done": "terminal"}  # its `obs` is stored after the action
-    if kind.startswith("data/") and "actions" in tops:
+    if kind in ("data/demo", "data/episode", "data/traj") and "actions" in tops:
         return "robomimic", {"alignment": "from"}
     if kind == "traj" and "actions" in tops and not tops.isdisjoint(("env_states", "terminated", "success")):
         return "ManiSkill", {"alignment": "from"}

@@ -57,13 +57,17 @@ class StepTables(Reader):
 
 
 def _lists(columns: Columns) -> tuple[Columns, dict[str, Array]]:
-    """The items of each column of lists, end to end, and how many each row has."""
+    """The items of each column of lists, end to end, and how many each row has.
+
+    The fields of a list of objects called `steps` go by their own names.
+    """
     from rl_prep.sources.files.arrow_values import is_list, leaves
 
     items, lengths = {}, {}
     for name, values in columns.items():
         if is_list(values.type) and values.null_count < len(values):
             for leaf, flat in leaves(name, values.flatten()):
+                leaf = leaf.removeprefix("steps.") if leaf.removeprefix("steps.") not in columns else leaf
                 items[leaf], lengths[leaf] = flat, values.value_lengths().fill_null(0).to_numpy().astype(np.int64)
     return items, lengths
 
@@ -117,7 +121,8 @@ def _holds_episodes(columns: Columns, given: Roles) -> bool:
     """Whether the first rows of a table are whole episodes, rather than steps with vectors in them."""
     from rl_prep.sources.files.arrow_values import is_list
 
-    (items, lengths), roles = _lists(columns), {role: own[0] for role, own in likely_roles(columns, given).items()}
+    items, lengths = _lists(columns)
+    roles = {role: own[0] for role, own in likely_roles({**columns, **items}, given).items()}
     pictured, action = [name for name in items if _is_pictures(items, name)], roles.get("action", "")
     if "step" in roles and roles["step"] not in items:
         if pictured and action in items and lengths[action][0] == lengths[pictured[0]][0]:
@@ -133,7 +138,7 @@ def _holds_episodes(columns: Columns, given: Roles) -> bool:
     state = names.main_state(items)
     if not state or action not in items:
         return False
-    return lengths[state][0] - lengths[action][0] in (0, 1) and is_list(items[state].type)
+    return lengths[state][0] - lengths[action][0] in (0, 1) and (is_list(items[state].type) or state not in columns)
 
 
 class _Headers:

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from episodes import encode, everything, frame, refused
 from PIL import Image
+from walks import end_to_end, make_walks, transitions_of, true_transitions
 from writers import save_arrays, save_hdf5
 from writers_video import save_rows
 
@@ -149,3 +150,71 @@ def test_a_packed_observation_is_a_question(tmp_path):
     rows = [{"eps_id": 1, "obs": "BCJNGGhAmAAAAAAAAAC1", "actions": 1, "rewards": 0.0}] * 2
     with refused(RlPrepError, match=r"(?s)'obs' .* is text, perhaps a packed pickle.*--column state=obs"):
         fetch(save_rows(tmp_path / "a.jsonl", rows), tmp_path / "store")
+
+
+WALKS = make_walks(3, [30, 22, 28, 17])
+STEPS = end_to_end([walk.steps() | {"next": walk.states[1:]} for walk in WALKS])
+STEPS |= {"alive": 1.0 - STEPS["terminated"], "done": STEPS["terminated"] | STEPS["truncated"]}
+BUFFERS = {
+    "Tianshou": "obs=obs act=action rew=reward terminated=terminated truncated=truncated done=done obs_next=next",
+    "Spinning Up": "obs=obs obs2=next act=action rew=reward done=terminated",
+    "TD3": "state=obs action=action next_state=next reward=reward not_done=alive",
+    "jaxrl": "observations=obs actions=action rewards=reward masks=alive dones_float=done next_observations=next",
+}
+
+
+@pytest.mark.parametrize("writer", BUFFERS)
+def test_replay_buffers_keep_their_ends_and_last_states(writer, tmp_path):
+    arrays = {name: STEPS[own] for name, own in (pair.split("=") for pair in BUFFERS[writer].split())}
+    assert transitions_of(fetch(save_hdf5(tmp_path / "a.h5", arrays), tmp_path / "store")) == true_transitions(WALKS)
+
+
+def test_step_types_of_dm_env_start_the_episodes(tmp_path):
+    episodes = [
+        {
+            "observation": walk.states,
+            "action": np.insert(walk.actions, 0, 0, 0),
+            "reward": np.insert(walk.rewards, 0, 0),
+            "discount": np.append(np.ones(len(walk)), not walk.terminal),
+            "step_type": np.array([0, *[1] * (len(walk) - 1), 2]),
+        }
+        for walk in WALKS
+    ]
+    store = fetch(save_hdf5(tmp_path / "a.h5", end_to_end(episodes)), tmp_path / "store")
+    assert transitions_of(store) == true_transitions(WALKS)
+
+
+@pytest.mark.parametrize("group", ["{}", "trajectory{}", "data/run {}"])
+def test_groups_of_any_name_are_episodes(group, tmp_path):
+    arrays = {
+        f"{group.format(at)}/{name}": own
+        for at, walk in enumerate(WALKS)
+        for name, own in (walk.steps() | {"obs": walk.states}).items()
+    }
+    assert transitions_of(fetch(save_hdf5(tmp_path / "a.h5", arrays), tmp_path / "store")) == true_transitions(WALKS)
+
+
+def as_objects(walk):
+    return [{name: own[step].tolist() for name, own in walk.steps().items()} for step in range(len(walk))]
+
+
+def test_rows_with_a_list_of_steps_are_episodes(tmp_path):
+    source = save_rows(tmp_path / "a.jsonl", [{"steps": as_objects(walk)} for walk in WALKS])
+    assert transitions_of(fetch(source, tmp_path / "store")) == true_transitions(WALKS, lacks="last")
+
+
+def test_episodes_that_are_nested_too_deeply_give_no_store_of_the_rest(tmp_path):
+    source = save_rows(tmp_path / "a.json", [{"seed": 1, "episodes": [{"steps": as_objects(walk)} for walk in WALKS]}])
+    with pytest.raises(RlPrepError, match="episodes would be left out"):
+        fetch(source, tmp_path / "store")
+
+
+def test_two_robots_and_a_column_of_kinds_cut_no_episodes(tmp_path):
+    arrays = {
+        "obs": np.zeros((6, 1)),
+        "step_type": [0, 0, 3, 0, 1, 0],
+        "robot0/action": [1] * 6,
+        "robot1/action": [2] * 6,
+    }
+    store = fetch(save_hdf5(tmp_path / "a.h5", arrays), tmp_path / "store")
+    assert everything(store, Windows(context=0))["step"].tolist() == list(range(6))
