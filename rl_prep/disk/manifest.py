@@ -1,6 +1,7 @@
 """The manifest.json that every finished folder has. It is read, checked and written here, and nowhere else."""
 
 import json
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import ClassVar
 
@@ -178,6 +179,13 @@ def _checksum(body: Json) -> str:
     return digest({name: value for name, value in body.items() if name != "checksum"})
 
 
+@lru_cache(2)  # a command reads its output's manifest several times, and a merge of many stores has a long one
+def _parsed(data: bytes) -> tuple[object, bool]:
+    """A manifest's JSON, and whether its checksum holds."""
+    body = json.loads(data)
+    return body, isinstance(body, dict) and body.get("checksum") == _checksum(body)
+
+
 def is_output(path: Path) -> bool:
     """Whether rl-prep wrote this folder or is writing it. A manifest that was cut short still counts."""
     try:
@@ -197,7 +205,7 @@ def read_manifest(path: Path) -> Manifest:
         raise FolderError(f"{path} {problem}. Give the output folder of `rl-prep fetch`, `build-*` or `shard`.")
     damaged = FolderError(f"{file} is damaged or edited. Restore it from a copy, or delete {path} and make it again.")
     try:
-        body = json.loads(file.read_bytes())
+        body, is_sound = _parsed(file.read_bytes())
     except ValueError:
         raise damaged from None
     if not isinstance(body, dict) or body.get("format") != FORMAT:
@@ -210,7 +218,7 @@ def read_manifest(path: Path) -> Manifest:
             f"{path} has format version {version}, which is newer than this rl-prep reads ({FORMAT_VERSION}). "
             "Upgrade rl-prep."
         )
-    if body.get("checksum") != _checksum(body):
+    if not is_sound:
         raise damaged
     try:
         manifest: Manifest = msgspec.convert(body, Manifest)

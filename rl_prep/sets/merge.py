@@ -251,6 +251,8 @@ def _spec(inputs: Sequence[_Input], matching: Matching) -> StoreSpec:
 
 def _selection(inputs: Sequence[_Input], ids: Array) -> Selection:
     is_kept, is_val = np.concatenate([one.is_kept for one in inputs]), np.concatenate([one.is_val for one in inputs])
+    if not is_kept.all():
+        note(f"Keeping the choice of {int(is_kept.sum()):,} of {count(len(ids), 'episode')}.")
     if is_val.any():
         unsplit = [one.path for one in inputs if not one.is_val.any()]
         rest = f" Those of {listing(unsplit, 3)} are all in training, since it has no split." if unsplit else ""
@@ -326,7 +328,7 @@ def merge(
     inputs = [_Input(path, out) for path in paths]
     grown = next((one for one in inputs if one.is_merged_at(out)), None)
     if grown:
-        inputs = [grown, *(one for one in inputs if not grown.holds(one))]
+        inputs = [grown, *(one for one in inputs if one is not grown and not grown.holds(one))]
         check_output(out, [path for one in inputs[1:] for path in one.store.paths])
     else:
         _check_output(out, inputs)

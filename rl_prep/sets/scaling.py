@@ -276,11 +276,9 @@ class Measures:
                 far = listing(
                     f"dimension {labels.get(int(at), at)} reaches {value:g}" for at, value in spec.far.items()
                 )
-                cause = "The file was made for other data" if spec.given else "It seldom moves, and then far"
-                remedy = (
-                    "Check that it is the right one" if spec.given else f"--scale {name}=minmax keeps it within -1 to 1"
-                )
-                said.append(f"Scaled by {spec.method}, {name!r} has very large values: {far}. {cause}. {remedy}.")
+                remedy = f"For a dimension that seldom moves, --scale {name}=minmax stays within -1 to 1"
+                remedy = "Check that --scaling was made on data like this" if spec.given else remedy
+                said.append(f"Scaled by {spec.method}, {name!r} has very large values: {far}. {remedy}.")
             if spec.only_centred:
                 dimensions = listing(labels.get(at, at) for at in spec.only_centred)
                 said.append(
