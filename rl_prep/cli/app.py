@@ -76,7 +76,7 @@ def _fetch(
     **options: Any,
 ) -> None:
     """Read episodes from the Hub or from disk into a store."""
-    if options.pop("plan"):
+    if options.pop("plan", False):
         print(rl_prep.fetch(source, out, plan=True, **options), end="")
     elif out:
         _done(rl_prep.fetch(source, out, **options))
@@ -100,8 +100,9 @@ def _builder(recipe: type[Recipe]) -> Callable[..., None]:
         ] = False,
         **options: Any,
     ) -> None:
-        chosen = {spec.name: options.pop(spec.name) for spec in (*fields(Choice), *fields(Holdout))}
-        _done(rl_prep.build(store, out, recipe(**options), scaling=scaling, seed=seed, overwrite=overwrite, **chosen))
+        own = {spec.name: options.pop(spec.name) for spec in fields(recipe) if spec.name in options}
+        (made := recipe(**own)).check_used(own)
+        _done(rl_prep.build(store, out, made, scaling=scaling, seed=seed, overwrite=overwrite, **options))
 
     return build
 

@@ -37,9 +37,13 @@ def add_command(
     *options: type[Options],
     help: str | None = None,
 ) -> None:
-    """`function` gets the dataclasses' options as keywords. Errors for users are printed without a traceback."""
+    """`function` gets those of the dataclasses' options that were typed. Errors for users have no traceback."""
+    shared = [parameter for kind in options for parameter in _option_parameters(kind)]
 
-    def command(**values: Any) -> None:
+    def command(typed: typer.Context, **values: Any) -> None:
+        for parameter in shared:
+            if (source := typed.get_parameter_source(parameter.name)) and source.name == "DEFAULT":
+                del values[parameter.name]
         try:
             with reporting():
                 function(**values)
@@ -69,7 +73,8 @@ def add_command(
         if parameter.kind != parameter.VAR_KEYWORD
     ]
     own = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own]
-    parameters = [*own[:2], *(parameter for kind in options for parameter in _option_parameters(kind)), *own[2:]]
+    context = inspect.Parameter("typed", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)
+    parameters = [context, *own[:2], *shared, *own[2:]]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     app.command(

@@ -31,9 +31,8 @@ from rl_prep.deriving.ingredients import ingredients
 from rl_prep.deriving.options import DeriveOptions
 from rl_prep.deriving.values import Chunks, Part, Values
 from rl_prep.disk.manifest import hash_file, read_manifest
-from rl_prep.loading.batcher import Batch, Batcher
+from rl_prep.loading.batcher import Batch, Batcher, TorchNormalizer
 from rl_prep.loading.device import Mover, checked_device
-from rl_prep.loading.normalize import TorchNormalizer
 from rl_prep.recipes.windows import Windows
 from rl_prep.sets.dataset import open_dataset
 

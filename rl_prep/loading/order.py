@@ -14,6 +14,7 @@ from rl_prep.core.draws import Draws, Permutation, key
 from rl_prep.core.errors import OptionError
 from rl_prep.core.messages import listing
 from rl_prep.core.options import number
+from rl_prep.core.progress import note
 from rl_prep.core.ranges import Ranges
 from rl_prep.core.streams import Stream
 from rl_prep.disk.manifest import digest
@@ -38,7 +39,7 @@ def _shares(column: Stream, values: Array, given: Mapping[Any, float] | None) ->
     if not isinstance(given, Mapping):
         raise OptionError(f"shares must be a dict from the values of {column.name!r} to numbers, not {given!r}.")
     labels = [column.texts[value] if column.texts else value for value in values.tolist()]
-    shares = np.full(len(values), np.nan)
+    shares, unnamed = np.zeros(len(values)), np.ones(len(values), bool)
     for value, share in given.items():
         named = np.array([label == value for label in labels]) if isinstance(value, str) else values == value
         if not named.any():
@@ -46,13 +47,11 @@ def _shares(column: Stream, values: Array, given: Mapping[Any, float] | None) ->
                 f"No sample has {value!r} as its {column.name}. Choose from: {listing(map(repr, labels), 30)}."
             )
         shares[named] = number(f"The share of {value!r}", share, 0, math.inf) / named.sum()
-    if not np.nansum(shares):
+        unnamed &= ~named
+    if not shares.any():
         raise OptionError("The shares are all zero. Give at least one value a share above zero.")
-    if missing := [label for label, share in zip(labels, shares, strict=True) if np.isnan(share)]:
-        raise OptionError(
-            f"shares does not name {listing(map(repr, missing))}, whose samples would never be drawn. Give each value "
-            f"of {column.name!r} a share, which may be 0."
-        )
+    if unnamed.any():
+        note(f"shares does not name {listing(repr(labels[at]) for at in np.flatnonzero(unnamed))}, so none is drawn.")
     return shares
 
 

@@ -108,8 +108,12 @@ class Recipe(Options, ABC):
             warn(f"This recipe was pickled by an earlier release, and gives what it gave then. {error}")
             return self._with({})
 
+    def check_used(self, given: Collection[str]) -> None:
+        """Refuse those of these options that the others leave without effect. A command names all that were typed."""
+
     def decide(self, episodes: EpisodeSet) -> Decisions:
         """Look at the data. Whatever a folder that is already built must not be refused for is refused here."""
+        self.check_used(self.changed())
         kept = [episodes.find(name, "--keep") for name in self.keep]
         kept += [episodes.find(name, "--keep-with-action") for name in self.keep_with_action]
         wide = [name for name in dict.fromkeys(kept) if episodes.columns[name].dtype == np.float64]

@@ -1,6 +1,6 @@
 """Critic sets: a frame, alone or after some context, with a label such as how near an event is."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -57,13 +57,15 @@ class Critic(Recipe):
     def format_version(self) -> int:
         return max(super().format_version, 2 if self.labels in _WITHOUT_EVENTS else 1)
 
-    def decide(self, episodes: EpisodeSet) -> Decisions:
+    def check_used(self, given: Collection[str]) -> None:
         if self.labels in _WITHOUT_EVENTS:
             cause, unused = f"--labels {self.labels}", ["when", "threshold", *["target"] * (self.labels == "progress")]
         else:
             cause, unused = "--when last", ["target", "threshold"] * (self.when == "last")
-        if given := [f"--{name}" for name in unused if name in self.changed()]:
-            raise OptionError(f"{cause} makes no use of {' or '.join(given)}. Leave out one or the other.")
+        if flags := [f"--{name}" for name in unused if name in given]:
+            raise OptionError(f"{cause} makes no use of {' or '.join(flags)}. Leave out one or the other.")
+
+    def decide(self, episodes: EpisodeSet) -> Decisions:
         if self.keep_with_action:
             self.check_free(["action_valid"], "the mask of --keep-with-action")
         return super().decide(episodes)

@@ -14,8 +14,7 @@ from rl_prep.core.errors import OptionError
 from rl_prep.core.messages import listing
 from rl_prep.disk.folder import Folder
 from rl_prep.disk.manifest import ReadyMadeManifest
-from rl_prep.loading.batcher import Batch, Batcher, remembered_cropping
-from rl_prep.loading.normalize import TorchNormalizer
+from rl_prep.loading.batcher import Batch, Batcher, TorchNormalizer, remembered_cropping
 from rl_prep.loading.ready_made import ReadyMade
 from rl_prep.recipes.base import Recipe
 from rl_prep.recipes.cards import Sample

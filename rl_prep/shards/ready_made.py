@@ -21,11 +21,10 @@ from rl_prep.disk.tensor_file import write_tensors
 from rl_prep.disk.workspace import Workspace
 from rl_prep.jobs.engine import Engine
 from rl_prep.jobs.job import Job, Task
-from rl_prep.loading.batcher import Batcher
-from rl_prep.loading.makers import FromSamples
+from rl_prep.loading.batcher import TEXT, Batcher, is_texts
 from rl_prep.loading.order import Order
 from rl_prep.loading.schedule import Schedule
-from rl_prep.loading.texts import TEXT, is_texts
+from rl_prep.loading.supply import FromSamples
 from rl_prep.recipes.base import Samples
 from rl_prep.sets.dataset import Dataset
 from rl_prep.shards.compact import compact_size

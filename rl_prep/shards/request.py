@@ -9,8 +9,7 @@ from uuid import UUID, uuid4
 from rl_prep.core.errors import FolderError, OptionError
 from rl_prep.core.options import parse_resize
 from rl_prep.disk.manifest import BatchSpec, StoreManifest
-from rl_prep.loading.batcher import remembered_cropping
-from rl_prep.loading.normalize import TorchNormalizer
+from rl_prep.loading.batcher import TorchNormalizer, remembered_cropping
 from rl_prep.sets.dataset import Dataset, open_dataset
 from rl_prep.shards.options import ShardOptions
 

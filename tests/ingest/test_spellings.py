@@ -70,7 +70,12 @@ def check(source, store, lengths, lacks, **options):
     for sample in expected:
         sample["observations"] = np.maximum(sample.pop("pixel_values"), 0)
     oracle.check(windows, expected, without=["episode"])
-    oracle.check(everything(store, Transitions()), oracle.transitions(episodes, lacks))
+    try:
+        oracle.check(everything(store, Transitions()), oracle.transitions(episodes, lacks))
+    except RlPrepError as error:
+        rewards = [np.array(episode.rewards) != 0 for episode in episodes]
+        assert "rewards would be lost" in str(error)
+        assert lacks and 2 * sum(own[-1] for own in rewards) > sum(map(sum, rewards))
     return True
 
 

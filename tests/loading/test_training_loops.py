@@ -224,11 +224,10 @@ def test_a_sampler_that_workers_draw_ahead_from_asks_what_was_used(goals):
     assert sampler.state_dict()["position"] == 27
 
 
-def test_shares_must_name_every_value(store, tmp_path):
+def test_a_value_that_shares_leaves_out_is_named(store, tmp_path, said):
     data = EpisodeDataset(derive(store, tmp_path / "odd", name="odd", function=lambda batch: batch["episode"] % 2))
-    with pytest.raises(RlPrepError, match=r"does not name 0.*may be 0"):
-        Loader(data, sample_by="odd", shares={1: 1})
-    assert (next(iter(Loader(data, sample_by="odd", shares={0: 0, 1: 1})))["episode"] % 2).all()
+    assert (next(iter(Loader(data, sample_by="odd", shares={1: 1})))["episode"] % 2).all()
+    assert "does not name 0" in said()
 
 
 def test_next_works_on_the_infinite_sampler():

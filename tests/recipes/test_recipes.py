@@ -317,3 +317,10 @@ def test_text_is_never_the_default_observation(tmp_path):
     with pytest.raises(RlPrepError, match=r"no column of numbers.*`obs`"):
         everything(store)
     assert everything(store, Windows(0, obs="state"))["observations"].tolist() == [[0], [1]]
+
+
+def test_a_command_refuses_an_unused_option_also_with_its_default_value(table, tmp_path):
+    store = table(episode=[0] * 4, action=[1] * 4, reward=[0, 0, 1, 0])
+    arguments = ["build-critic", store, "-o", tmp_path / "set", "--when", "last"]
+    assert "makes no use of --target" in run(*arguments, "--target", "reward", code=1).output
+    run(*arguments)

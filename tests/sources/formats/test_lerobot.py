@@ -76,7 +76,8 @@ def test_rows_are_found_despite_a_wrong_table_file_number(tmp_path, hub, said):
     )
     hub.publish("lab/arm", source)
     some = fetch("lab/arm", tmp_path / "some", episodes=[3])
-    oracle.check(everything(some, Windows(context=1)), oracle.windows(make_episodes()[3:4], "last", 1))
+    windows = everything(some, Windows(context=1, actions="from"))
+    oracle.check(windows, oracle.windows(make_episodes()[3:4], "last", 1, actions="from"))
     assert "wrong file for episode 3. Found the rows in data/chunk-000/file-001.parquet" in said()
     assert "data/chunk-000/file-002.parquet" not in hub.downloads
     oracle.check(
