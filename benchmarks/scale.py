@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import statistics
 import subprocess
 import sys
@@ -225,8 +226,27 @@ def merging(work):
         print(f"| {recipe} | {one:,.0f} | {merged:,.0f} | {merged / one:.2f} |")
 
 
+def days(work):
+    import rl_prep
+
+    rng = np.random.default_rng(0)
+
+    def day(number):
+        episodes = ({"state": rng.random((51, inputs.STATE)), "actions": rng.random((50, 2))} for _ in range(10))
+        return rl_prep.fetch(episodes, work / f"day-{number}")
+
+    logging.disable()
+    stores = [day(number) for number in range(1000)]
+    logging.disable(logging.NOTSET)
+    paths = [rl_prep.merge(stores[: count - 1], work / f"all-{count}") for count in (10, 1000)]
+    heading("day 10", "day 1,000")
+    copy = "import shutil, rl_prep.sets.merge; shutil.copytree(path, out)"
+    compare("merge all today -o all", work, paths, f"merge([out, {str(stores[-1])!r}], out)", copy)
+    compare("Loader's first batch", work, paths, "next(iter(Loader(path, 1024)))")
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (frames, rlds, steps, tables, merging)}
+    parts = {part.__name__: part for part in (frames, rlds, steps, tables, merging, days)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append")
     (ROOT / "out").mkdir(exist_ok=True)

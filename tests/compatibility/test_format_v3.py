@@ -1,0 +1,47 @@
+"""Format version 3 opens, whole, in every release.
+
+The folders in format_v3/ were written by release 0.3, and expected.pt holds what it read from them, and a loader
+state. Never write them again. `monday` is flipped and BGR, `tuesday` has its joints in another order, and `grown` got
+`wednesday` in place, after `before-growth` was built on it.
+"""
+
+from itertools import islice
+
+import pytest
+import torch
+from episodes import ROOT, everything, run
+
+from rl_prep import Loader, Windows, build
+
+FOLDER = ROOT / "tests/format_v3"
+EXPECTED = torch.load(FOLDER / "expected.pt", weights_only=True)
+
+
+def assert_hold(batches, expected):
+    """A later release may add keys."""
+    for batch, own in zip(batches, expected, strict=True):
+        torch.testing.assert_close({name: batch[name] for name in own}, own, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", sorted(EXPECTED["folders"]))
+def test_folders_give_the_same_batches(name):
+    run("verify", FOLDER / name)
+    run("inspect", FOLDER / name)
+    options = {} if name == "ready" else {"dtype": "uint8", "batch_size": 16}
+    for split, batches in EXPECTED["folders"][name].items():
+        assert_hold(Loader(FOLDER / name, seed=5, split=split, **options), batches)
+
+
+def test_a_state_with_shares_resumes():
+    shares = {"monday": 2, "tuesday": 1, "wednesday": 1}
+    loader = Loader(FOLDER / "compact", sample_by="source", shares=shares, infinite=True, dtype="uint8")
+    loader.load_state_dict(EXPECTED["state"])
+    assert_hold(islice(loader, 3), EXPECTED["after_state"])
+
+
+@pytest.mark.parametrize("name", ["grown", "compact"])
+def test_the_episodes_keep_their_origins(name, tmp_path):
+    made = build(FOLDER / name, tmp_path / "set", Windows(0, keep=["source", "source_episode"]), val=0.4, seed=1)
+    batch = everything(made, split="val")
+    origins = torch.cat([batch["episode"][:, None], batch["source"], batch["source_episode"]], 1)
+    assert origins.unique(dim=0).tolist() == [[1, 0, 1], [4, 1, 1], [7, 2, 1]]
