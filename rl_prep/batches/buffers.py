@@ -3,6 +3,7 @@ nothing refers to the batch that had it."""
 
 import weakref
 from collections import deque
+from collections.abc import Callable
 from math import prod
 from typing import Any
 
@@ -11,25 +12,40 @@ import numpy as np
 from rl_prep.core.arrays import Array
 
 _SMALL = 1 << 20
-_MOST_SIZES, _MOST_IDLE = 4, 16
+_MOST_IDLE = 16  # of one size
+_SPARE_BYTES = 512 << 20  # of all the other sizes, when one has none left
+_SIZE_BITS = 4  # sizes are rounded up to this many, so that near ones share their memory
+
+
+def _plain(size: int) -> Array:
+    return np.empty(size, np.uint8)
 
 
 class Buffers:
-    def __init__(self) -> None:
+    def __init__(self, allocate: Callable[[int], Array] = _plain) -> None:
+        self._allocate = allocate
         self._idle: dict[int, deque[Array]] = {}
+
+    def _new(self, size: int) -> Array:
+        spare = _SPARE_BYTES
+        for other, idle in reversed(list(self._idle.items())):  # the sizes that came last are spared first
+            if (held := other * len(idle)) > spare:
+                idle.clear()
+            else:
+                spare -= held
+        return self._allocate(size)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         size = prod(shape) * dtype.itemsize
         if size < _SMALL:
             return np.empty(shape, dtype)
-        if size not in self._idle and len(self._idle) >= _MOST_SIZES:
-            self._idle = {}
-        idle = self._idle.setdefault(size, deque(maxlen=_MOST_IDLE))
+        step = 1 << (size.bit_length() - _SIZE_BITS)
+        idle = self._idle.setdefault(rounded := -(-size // step) * step, deque(maxlen=_MOST_IDLE))
         try:
             memory = idle.pop()
         except IndexError:
-            memory = np.empty(size, np.uint8)
+            memory = self._new(rounded)
         # Through a memoryview, so that every view and tensor keeps `lease` alive, and not only `memory`.
-        lease = np.frombuffer(memory.data, dtype)
+        lease = np.frombuffer(memory.data, dtype, prod(shape))
         weakref.finalize(lease, idle.append, memory).atexit = False
         return lease.reshape(shape)

@@ -4,9 +4,8 @@ It has two stages. `prepare` does all that needs Python, and is worth doing for 
 one call of the kernel for each key that holds frames or derived values.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from math import prod
 
 import numpy as np
@@ -34,6 +33,7 @@ class Gather:
 
 
 Prepared = dict[str, Array | Gather]
+Decoded = Callable[[Stream, Array], Addresses]  # where some rows of a camera lie decoded, padding among them
 
 
 def _locate(read: Read) -> Addresses | None:
@@ -54,28 +54,32 @@ def _prepare(part: Array | Read) -> Array | Gather:
     return part.stream.to_carrier(part.values) if part.is_bfloat16 else part.values
 
 
+@dataclass(frozen=True)
 class Executor:
-    def __init__(self, aliases: Aliases) -> None:
-        self._aliases, self._buffers = aliases, Buffers()
+    aliases: Aliases
+    buffers: Buffers = field(default_factory=Buffers)  # for what goes into batches
+    scratch: Buffers = field(default_factory=Buffers)
+    decoded: Decoded | None = None  # without it, each batch decodes its own frames
 
     def prepare(self, plan: Plan) -> Prepared:
-        return convert(plan.keys, _prepare, self._aliases)
+        return convert(plan.keys, _prepare, self.aliases)
 
     def part(self, prepared: Prepared, samples: slice) -> Prepared:
         """Some of the samples. Their arrays are copies, because a batch belongs to its caller."""
         return convert(
-            prepared, lambda part: part[samples] if isinstance(part, Gather) else part[samples].copy(), self._aliases
+            prepared, lambda part: part[samples] if isinstance(part, Gather) else part[samples].copy(), self.aliases
         )
 
     def fill(self, prepared: Prepared, normalizer: Normalizer = AS_BYTES) -> dict[str, Array]:
-        gathers = {key: part for key, part in prepared.items() if isinstance(part, Gather) and key not in self._aliases}
-        for gather in gathers.values():
-            gather.read.stream.read_ahead(gather.read.rows)
+        gathers = {key: part for key, part in prepared.items() if isinstance(part, Gather) and key not in self.aliases}
         encoded = {key: part.read for key, part in gathers.items() if part.read.stream.is_camera and not part.addresses}
+        for key, gather in gathers.items():
+            if not (self.decoded and key in encoded):
+                gather.read.stream.read_ahead(gather.read.rows)
         return convert(
             {**prepared, **self._decoded_together(encoded)},
             lambda part: self._gather(part, normalizer) if isinstance(part, Gather) else part,
-            self._aliases,
+            self.aliases,
         )
 
     def fill_beside(self, prepared: Prepared, reads: Sequence[Read]) -> tuple[dict[str, Array], list[Array]]:
@@ -88,7 +92,7 @@ class Executor:
 
     def pieces(self, prepared: Prepared, normalizer: Normalizer) -> Iterator[Array]:
         """The bytes of a batch's distinct arrays, in order. Frames come a few samples at a time, to save memory."""
-        for part in (part for key, part in prepared.items() if key not in self._aliases):
+        for part in (part for key, part in prepared.items() if key not in self.aliases):
             if not isinstance(part, Gather):
                 yield part
                 continue
@@ -97,40 +101,44 @@ class Executor:
             for start in range(0, len(part.read.rows), step):
                 yield self._gather(part[start : start + step], normalizer)
 
-    def _decoded(self, stream: Stream, rows: Array) -> Array:
-        frames = self._buffers.empty((rows.size, *stream.shape), stream.dtype)
+    def _read(self, stream: Stream, rows: Array, buffers: Buffers) -> Array:
+        frames = buffers.empty((rows.size, *stream.shape), stream.dtype)
         stream.read(rows.reshape(-1), frames)
         return stream.to_carrier(frames)
 
+    def decode(self, camera: Stream, rows: Array) -> Addresses:
+        """Each frame once, for one batch."""
+        distinct, slots = np.unique(rows, return_inverse=True)
+        found = addresses_in(self._read(camera, distinct, self.scratch))
+        return Addresses(found.values.take(slots), found.owners)
+
     def _decoded_together(self, reads: dict[str, Read]) -> dict[str, Gather]:
         """Where keys share a camera, as observations and goals do, it is read once for them all."""
-        sources = {key: list(read.stream.sources(read.rows.reshape(-1))) for key, read in reads.items()}
-        wanted: dict[Stream, list[Array]] = {}
-        for camera, _, rows in chain(*sources.values()):
-            wanted.setdefault(camera, []).append(rows)
-        if all(len(parts) == 1 for parts in wanted.values()):
-            return {}
-        distinct = {camera: np.unique(np.concatenate(parts)) for camera, parts in wanted.items()}
-        frames = {camera: self._decoded(camera, rows) for camera, rows in distinct.items()}
-        gathers = {}
+        wanted: dict[Stream, list[tuple[str, Array, Array]]] = {}
         for key, read in reads.items():
-            table = np.empty(read.rows.size, np.int64)
-            for camera, slots, rows in sources[key]:
-                table[slots] = addresses_in(frames[camera]).values[distinct[camera].searchsorted(rows)]
-            gathers[key] = Gather(read, Addresses(table.reshape(read.rows.shape), list(frames.values())))
-        return gathers
+            for camera, slots, rows in read.stream.sources(read.rows.reshape(-1)):
+                wanted.setdefault(camera, []).append((key, slots, rows))
+        if not self.decoded and all(len(parts) == 1 for parts in wanted.values()):
+            return {}
+        tables, owners = {key: np.empty(read.rows.shape, np.int64) for key, read in reads.items()}, []
+        for camera, parts in wanted.items():
+            found, done = (self.decoded or self.decode)(camera, np.concatenate([rows for *_, rows in parts])), 0
+            owners.append(found.owners)
+            for key, slots, _ in parts:
+                tables[key].reshape(-1)[slots] = found.values[done : (done := done + len(slots))]
+        return {key: Gather(read, Addresses(tables[key], owners)) for key, read in reads.items()}
 
     def _gather(self, gather: Gather, normalizer: Normalizer) -> Array:
         read, shape = gather.read, gather.read.shape
         unchanged = not read.stream.is_camera or (normalizer.dtype_name == "uint8" and read.crop is None)
         if unchanged and gather.addresses is None:
-            return self._decoded(read.stream, read.rows).reshape(shape)
+            return self._read(read.stream, read.rows, self.buffers).reshape(shape)
         from rl_prep.batches import kernel
         from rl_prep.core import compiled
 
-        addresses = gather.addresses or addresses_in(self._decoded(read.stream, read.rows))
+        addresses = gather.addresses or addresses_in(self._read(read.stream, read.rows, self.scratch))
         table = addresses.values.reshape(-1)
-        out = self._buffers.empty(
+        out = self.buffers.empty(
             (len(table), *read.row_shape), read.stream.carrier if unchanged else normalizer.carrier
         )
         if unchanged:

@@ -109,3 +109,12 @@ def will_need(addresses: Array, sizes: Array) -> None:
             place += 1
         for piece in range(start, stop, _MOST_ADVISED):
             _madvise(piece, min(stop - piece, _MOST_ADVISED), np.intc(_WILL_NEED))
+
+
+@compiled
+def touch(addresses: Array, sizes: Array, sink: Array) -> None:
+    """Read a byte of each page of these ranges. Adding them to `sink` keeps the compiler from leaving that out."""
+    for place in range(len(addresses)):
+        data = numba.carray(pointer(addresses[place]), sizes[place])
+        for offset in range(0, len(data) + _PAGE - 1 if len(data) else 0, _PAGE):
+            sink[0] += data[min(offset, len(data) - 1)]

@@ -18,11 +18,11 @@ def key(*parts: int | str) -> int:
     return xxhash.xxh3_64_intdigest("/".join(map(str, parts)).encode())
 
 
-def bits(stream: int, positions: Array) -> Array:
+def bits(stream: int | Array, positions: Array) -> Array:
     """The SplitMix64 generator's outputs at the given positions."""
     mixed = positions.astype(np.uint64)
     mixed *= np.uint64(0x9E3779B97F4A7C15)
-    mixed += np.uint64(stream)
+    mixed += np.asarray(stream, np.uint64)
     mixed ^= mixed >> np.uint64(30)
     mixed *= np.uint64(0xBF58476D1CE4E5B9)
     mixed ^= mixed >> np.uint64(27)
@@ -89,3 +89,25 @@ class Permutation:
         if len(outside):
             result[outside] = self[result[outside]]
         return result
+
+
+def shuffled(places: Array, sizes: Array, streams: Array) -> Array:
+    """Where each place goes in a shuffle of its own range(size), which its uint64 stream decides.
+
+    It is the network of `Permutation` with hashes for tables, so that many small shuffles can be read in one call.
+    """
+
+    def below(limits: Array, streams: Array, numbers: Array) -> Array:
+        return (bits(streams, numbers) % limits.astype(np.uint64)).astype(np.int64)
+
+    widths = np.ceil(np.sqrt(sizes)).astype(np.int64)
+    result, outside = places.copy(), np.arange(len(places))
+    while len(outside):
+        width, stream = widths[outside], streams[outside]
+        height, (high, low) = -(-sizes[outside] // width), np.divmod(result[outside], width)
+        for turn in (1, 3):
+            high = (high + below(height, stream, low * 4 + turn)) % height
+            low = (low + below(width, stream, high * 4 + turn + 1)) % width
+        result[outside] = high * width + low
+        outside = outside[result[outside] >= sizes[outside]]
+    return np.asarray((result + below(sizes, streams, np.zeros_like(places))) % sizes)  # makes each result as likely

@@ -1,10 +1,11 @@
 """Wording of names, counts and sizes for messages."""
 
 import difflib
+import math
 import os
 import re
 import shlex
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
@@ -54,6 +55,12 @@ def size_text(size: float) -> str:
             return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
         size /= 1000
     return f"{size:,.1f} TB"
+
+
+def size_option(size: float, rounded: Callable[[float], int] = math.ceil) -> str:
+    """A size to give as an option, in two to four digits. It is rounded up, so that it is enough."""
+    power = min(max((len(str(int(size))) - 2) // 3, 0), 4)
+    return f"{rounded(size / 1000**power)}{('B', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
 def shape_text(shape: Iterable[int]) -> str:

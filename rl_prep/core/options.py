@@ -185,10 +185,10 @@ def parse_crop(value: Any) -> tuple[int, int]:
 
 
 def parse_bytes(value: Any) -> int:
-    found = re.fullmatch(r"([\d.]+) ?(?:([kmg])(i?))?b?", str(value).lower())
+    found = re.fullmatch(r"([\d.]+) ?(?:([kmgt])(i?))?b?", str(value).lower())
     if not found:
         raise ValueError(value)
-    size = int(float(found[1]) * (1024 if found[3] else 1000) ** " kmg".index(found[2] or " "))
+    size = int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
     if size < 1:
         raise ValueError(value)
     return size

@@ -35,6 +35,10 @@ class Ranges:
             runs = self.ends.searchsorted(items, side="right")
         return runs, items + self._shifts.take(runs)
 
+    def numbers(self) -> Array:
+        numbers: Array = np.arange(len(self)) + self._shifts.repeat(self.counts)
+        return numbers
+
     def chunks(self, size: int) -> Iterator[tuple[Array, Array]]:
         """Locate all items, `size` at a time."""
         for start in range(0, len(self), size):

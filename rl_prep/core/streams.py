@@ -21,7 +21,7 @@ class Addresses:
     """Where some rows lie in memory. The `values` are only good for as long as the `owners` live."""
 
     values: Array
-    owners: Sequence[Array]
+    owners: Sequence[object]
 
 
 def addresses_in(array: Array) -> Addresses:
@@ -137,7 +137,7 @@ class Chain(Stream):
             stream.read_ahead(own)
 
     def locate(self, rows: Array) -> Addresses | None:
-        values, owners = np.empty(len(rows), np.int64), list[Array]()
+        values, owners = np.empty(len(rows), np.int64), list[object]()
         for stream, slots, own in self.sources(rows):
             if (stream.carrier, stream.shape) != (self.carrier, self.shape) or (found := stream.locate(own)) is None:
                 return None

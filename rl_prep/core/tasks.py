@@ -15,10 +15,15 @@ Work = tuple[Callable[[], T], int]  # a call that can be pickled, and its share 
 _current = threading.local()
 
 
-def cores() -> int:
-    """Those that this process may run on, or fewer where a container's quota would only throttle the rest."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def cores(process: int = 0) -> int:
+    """Those that a process may run on, or fewer where a container's quota would only throttle the rest."""
+    allowed = len(os.sched_getaffinity(process)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return math.ceil(min(allowed, cpu_quota()))
+
+
+def fair_cores(ranks: int) -> int:
+    """This process's share of its launcher's cores. A launcher that binds each rank to some has shared them already."""
+    return cores() if ranks == 1 else min(cores(), max(max(cores(), cores(os.getppid())) // ranks, 1))
 
 
 @contextmanager

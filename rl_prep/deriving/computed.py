@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
@@ -73,9 +73,10 @@ class Computed:
 
     def _batch(self, plan: Plan, mover: Mover) -> tuple[Batch, list[str]]:
         pending, late = self._batcher.prepare(plan), not mover.is_cpu
-        batch = self._batcher.batches(pending, self._options.batch_size, late)[0]
-        return mover.stage(batch), pending.frame_keys if late else []
+        batches = self._batcher.batches(pending, self._options.batch_size, late)
+        return mover.stage(batches)[0], pending.frame_keys if late else []
 
+    @cached_property
     def _mover(self) -> Mover:
         device = torch.device("cpu") if self._options.model else self._device  # a model prepares its frames itself
         return Mover(device, self._normalizer, self._batcher.aliases)
@@ -102,13 +103,13 @@ class Computed:
         self, samples: range, cameras: dict[str, DecodedOnce], like: torch.Tensor | None
     ) -> Iterator[torch.Tensor]:
         """Threads make the batches ahead, and the function gets them on this one."""
-        size, mover, workers = self._options.batch_size, self._mover(), self._options.workers or cores()
+        size, mover, workers = self._options.batch_size, self._mover, self._options.workers or cores()
         indexes = (np.arange(start, min(start + size, samples.stop)) for start in samples[::size])
         with ThreadPoolExecutor(workers, "rl-prep-derive") as pool:
             coming = (pool.submit(self._batch, self._plan(index, cameras), mover) for index in indexes)
             waiting = deque(islice(coming, workers + 1))
             for start in samples[::size]:
-                batch = mover.deliver(*waiting.popleft().result())
+                batch = mover.receive(mover.send(*waiting.popleft().result()))
                 waiting.extend(islice(coming, 1))
                 for camera in cameras.values():
                     camera.forget_before(self._row(start) - self._options.context)
@@ -118,10 +119,10 @@ class Computed:
         """The value of a black frame, where single frames are all that goes in."""
         if self._options.context or self._batcher.samples.cameras != self._batcher.samples.obs:
             return None
-        plan, mover, self._after_first = self._batcher.first_plan(), self._mover(), None
+        plan, mover, self._after_first = self._batcher.first_plan(), self._mover, None
         plan |= {key: replace(read, rows=np.full_like(read.rows, PADDING)) for key, read in plan.frames.items()}
         try:
-            batch = mover.deliver(*self._batch(plan, mover))
+            batch = mover.receive(mover.send(*self._batch(plan, mover)))
             return as_stored(apply(self._function, batch, self._options.dtype, self._probe()))
         except FunctionError:
             warn("The function gives no usable value for a black frame, so the new stream is padded with zeros.")

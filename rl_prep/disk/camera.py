@@ -17,7 +17,7 @@ from rl_prep.disk.frame_files import BYTES, Arrays, Frames, open_frames, turned
 from rl_prep.disk.images import BadFrame
 from rl_prep.disk.mapped import MappedRows
 from rl_prep.disk.pixels import fit
-from rl_prep.disk.read_ahead import Mapped, ReadAhead
+from rl_prep.disk.read_ahead import Mapped, ReadAhead, wait_for
 from rl_prep.disk.specs import CameraSpec
 
 # Rows `row` to `row + count` show the frames from `frame` on, counted through all the camera's files.
@@ -133,6 +133,8 @@ class Camera(Stream):
         if not len(order := self._in_file_order(rows)):
             return
         rows, slots = rows[order], order.tolist()
+        if "images" in self.kinds:
+            wait_for(rows, self._mapped)
         same = list(spans(np.diff(self._numbers(rows)) != 0))
         for (start, stop), frame in zip(same, self.decode(rows[[start for start, _ in same]]), strict=True):
             fit(frame, first := out[slots[start]], self.fit)

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,8 +20,9 @@ from rl_prep.disk.system import map_file
 
 REPAIR = "Restore it from a copy, or run the command that made the folder again with --overwrite."
 
-# Linux allows a process 65,530 maps.
-MOST_MAPS = 8192
+# Linux allows a process 65,530 maps. This many stay, and any further file is mapped only while it is read.
+MOST_MAPS = 32_768
+_kept: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 
 # What opening a folder may spend on hashing. Opening a file costs about as much as hashing `_OPEN_BYTES` does.
 _HASHED_BYTES, _OPEN_BYTES = 64 << 20, 128 << 10
@@ -39,6 +41,14 @@ def checked_reading() -> Iterator[None]:
         yield
     finally:
         _checkers.pop()
+
+
+def reading_is_checked() -> bool:
+    return bool(_checkers)
+
+
+def maps_are_scarce() -> bool:
+    return len(_kept) >= MOST_MAPS
 
 
 class ListedFiles:
@@ -67,10 +77,14 @@ class ListedFiles:
     def map(self, name: str) -> Array:
         mapped = self._maps.get(name)
         if mapped is None:
-            if len(self._maps) >= MOST_MAPS:
-                self._maps = {}
-            mapped = self._maps[name] = map_file(self.file(name))
+            mapped = map_file(self.file(name))
+            if not maps_are_scarce():
+                mapped = _kept[id(mapped)] = self._maps.setdefault(name, mapped)  # another thread may have been first
         return mapped
+
+    def keeps(self, name: str) -> bool:
+        """Whether the file stays where `map` now gives it, for as long as this object lives."""
+        return name in self._maps
 
     def array(self, name: str) -> Array:
         """A listed .npy file, mapped."""

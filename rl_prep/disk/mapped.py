@@ -11,7 +11,7 @@ from rl_prep.core.arrays import Array
 from rl_prep.core.errors import FolderError
 from rl_prep.core.ranges import Parts
 from rl_prep.core.streams import Addresses
-from rl_prep.disk.folder import REPAIR, ListedFiles
+from rl_prep.disk.folder import REPAIR, ListedFiles, reading_is_checked
 from rl_prep.disk.read_ahead import Mapped
 
 _FEW_FILES = 8  # NumPy reads this many one by one, which spares importing Numba
@@ -39,6 +39,7 @@ class MappedRows:
         self._extents, self._dtype, self._shape = extents, dtype, shape
         self._parts = Parts([extent.count for extent in extents])
         self._row_bytes = prod(shape) * dtype.itemsize
+        self._firsts = np.zeros(len(extents), np.int64)  # where each file's rows begin, once it is mapped for good
         self.size = int(self._parts.starts[-1]) * self._row_bytes
 
     def _array(self, part: int) -> Array:
@@ -65,11 +66,19 @@ class MappedRows:
         if len(rows) and not 0 <= rows.min() <= rows.max() < self._parts.starts[-1]:
             raise FolderError(f"{self._extents[0].folder.path} lacks some of the rows that it should hold. {REPAIR}")
         parts, places = self._parts.locate(rows)
-        touched = np.flatnonzero(np.bincount(parts))
-        arrays = [self._array(part) for part in touched.tolist()]
-        firsts = np.zeros(len(self._extents), np.int64)
-        firsts[touched] = [array.ctypes.data for array in arrays]
-        return Addresses(firsts[parts] + places * self._row_bytes, arrays)
+        firsts = np.zeros_like(parts) if reading_is_checked() else self._firsts.take(parts)
+        owners: list[object] = [self._extents]
+        if not firsts.all():
+            unmapped, slots = np.unique(parts[unknown := firsts == 0], return_inverse=True)
+            firsts[unknown] = np.array([self._map(part, owners) for part in unmapped.tolist()]).take(slots)
+        return Addresses(firsts + places * self._row_bytes, owners)
+
+    def _map(self, part: int, owners: list[object]) -> int:
+        extent = self._extents[part]
+        owners.append(array := self._array(part))
+        if extent.folder.keeps(extent.file):
+            self._firsts[part] = self._array(part).ctypes.data  # `array` may be a passing map from just before
+        return int(array.ctypes.data)
 
     def mapped(self, rows: Array) -> Mapped:
         found = self.locate(rows)

@@ -50,9 +50,9 @@ class _DiskWatch:
         self._reads, self._busy_until = reads, time.monotonic() + _QUIET_AFTER
 
     def probe(self, ranges: Mapped) -> bool:
-        before = _reads()
+        before, byte = _reads(), ctypes.create_string_buffer(1)
         for address in ranges.addresses[ranges.sizes > 0].tolist():
-            ctypes.string_at(address, 1)
+            ctypes.memmove(byte, address, 1)  # unlike `string_at`, it lets go of the GIL
             if (reads := _reads()) != before:
                 self._saw(reads)
                 return True
@@ -65,6 +65,15 @@ _watch = _DiskWatch()
 def disk_is_busy() -> bool:
     """Whether rows were found missing from the page cache, and reading has gone on since."""
     return _watch.is_busy()
+
+
+def wait_for(rows: Array, find: Callable[[Array], Mapped]) -> None:
+    """Bring real rows in without the GIL, for code that would hold it while it waited for their pages."""
+    if disk_is_busy():
+        from rl_prep.core.compiled import touch
+
+        ranges = find(rows)
+        touch(ranges.addresses, np.ascontiguousarray(ranges.sizes), np.zeros(1, np.uint8))
 
 
 class ReadAhead:

@@ -1,10 +1,10 @@
 """The second pass of `fetch`: copying the frames of the rows that are kept, as they are."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import partial
-from itertools import chain, groupby, islice
+from itertools import chain, groupby, islice, pairwise
 from math import prod
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -33,11 +33,21 @@ from rl_prep.sources.layout import Layout
 from rl_prep.sources.paths import read_picture
 
 FILE_BYTES = 256 << 20
+_PACK_BYTES, _FEWEST_PACKS, _MOST_UNPACKED = 32 << 20, 16, 32
 _MOST_SIZES = 16
 _WANTED_FILE = f"{SCRATCH}wanted.npy"
 _WANTED = np.dtype([("offset", "<i8"), ("length", "<i8"), ("episode", "<i8"), ("step", "<i8")])
 
 Frame = tuple[bytes | Array, tuple[int, ...]]  # its data, and its channels, height and width
+
+
+class _Stretch(NamedTuple):
+    """The frames that are wanted from one column of one unit, as a span of the table of wanted frames."""
+
+    unit: Unit
+    column: str
+    start: int
+    stop: int
 
 
 class CopiedFrames(msgspec.Struct):
@@ -98,22 +108,26 @@ def _write_file(space: Workspace, stem: str, source: str, frames: Iterator[Frame
 
 
 def _copy_frames(
-    reader: Reader,
-    layout: Layout,
-    unit: Unit,
-    column: str,
-    span: tuple[int, int],
-    white: int,
-    stem: str,
-    space: Workspace,
+    reader: Reader, layout: Layout, stretches: list[_Stretch], white: int, stem: str, space: Workspace
 ) -> list[CopiedFrames]:
-    wanted = load_array(space.root / _WANTED_FILE)[slice(*span)]
-    files: list[CopiedFrames] = []
-    frames = _wanted_frames(reader, layout, unit, column, wanted, white)
+    wanted, files = load_array(space.root / _WANTED_FILE), list[CopiedFrames]()
+    source = " to ".join(dict.fromkeys([stretches[0].unit.file, stretches[-1].unit.file]))
+    frames = chain.from_iterable(
+        _wanted_frames(reader, layout, unit, column, wanted[start:stop], white)
+        for unit, column, start, stop in stretches
+    )
     for _, alike in groupby(frames, lambda frame: None if isinstance(frame[0], bytes) else frame[1]):
         while (first := next(alike, None)) is not None:
-            files.append(_write_file(space, f"{stem}-{len(files):03d}", unit.file, alike, first))  # noqa: B031
+            files.append(_write_file(space, f"{stem}-{len(files):03d}", source, alike, first))  # noqa: B031
     return files
+
+
+def _packs(sizes: Array) -> list[tuple[int, int]]:
+    """Runs of stretches that share a file, given their bytes. A few stretches stay apart, for the cores to share."""
+    if len(sizes) <= _MOST_UNPACKED:
+        return list(pairwise(range(len(sizes) + 1)))
+    aim = np.clip(sizes.sum() // _FEWEST_PACKS, 1, _PACK_BYTES)
+    return list(spans(np.diff((np.cumsum(sizes) - sizes) // aim) != 0))
 
 
 def camera_spec(name: str, table: str, copies: Sequence[CopiedFrames], layout: Layout) -> CameraSpec:
@@ -131,21 +145,26 @@ def camera_spec(name: str, table: str, copies: Sequence[CopiedFrames], layout: L
     return CameraSpec(name=name, channels=shapes[0][0], sizes=sizes, rows=table, files=files)
 
 
+def _frame_bytes(reading: Reading, scratch: ScratchTable, camera: str) -> int:
+    """Those of the camera's first frame."""
+    source = reading.source
+    if files := reading.pictures.get((0, camera)):
+        return source.files.sizes.get(files[0] or "", 0)
+    try:
+        read = partial(read_picture, source.reader.root, scratch.unit_of(0).file)
+        frame = as_frame(first_value(reading.survey.rows[camera]), read)
+    except images.BadFrame:  # reported with its episode and step if it is wanted
+        return 0
+    return len(frame) if isinstance(frame, bytes) else frame.nbytes
+
+
 def expected_bytes(reading: Reading, scratch: ScratchTable, rows: StoreRows) -> int:
     """An estimate of the store's size from the number of kept rows, and each camera's first frame."""
-    total, source, layout, unit = len(rows.ranges), reading.source, reading.layout, scratch.unit_of(0)
-    size = sum(source.files.sizes.get(name, 0) for name in reading.needed) if layout.videos else 0
-    size += total * sum(4 * prod(shape) for shape in layout.shapes.values())
-    for camera in (name for name in layout.cameras if name not in layout.videos):
-        if files := reading.pictures.get((0, camera)):
-            size += total * source.files.sizes.get(files[0] or "", 0)
-            continue
-        with suppress(images.BadFrame):  # reported with its episode and step if it is wanted
-            frame = as_frame(
-                first_value(reading.survey.rows[camera]), partial(read_picture, source.reader.root, unit.file)
-            )
-            size += total * (len(frame) if isinstance(frame, bytes) else frame.nbytes)
-    return size
+    source, layout = reading.source, reading.layout
+    row = sum(4 * prod(shape) for shape in layout.shapes.values())
+    row += sum(_frame_bytes(reading, scratch, name) for name in layout.cameras if name not in layout.videos)
+    videos = sum(source.files.sizes.get(name, 0) for name in reading.needed) if layout.videos else 0
+    return len(rows.ranges) * row + videos
 
 
 def _merged(wanted: Array) -> list[tuple[int, int]]:
@@ -172,27 +191,30 @@ def write_frames(
     wanted["offset"], wanted["length"] = addresses - scratch.unit_starts[units], rows.lengths[order]
     wanted["episode"], wanted["step"] = episodes.ids[places], first_rows[order] - episodes.starts[places]
     job.space.save(_WANTED_FILE, wanted)
-    stretches = list(spans((np.diff(units) != 0) | (np.diff(is_next) != 0)))
-    tasks, pictures = [], list[str]()
+    bounds = list(spans((np.diff(units) != 0) | (np.diff(is_next) != 0)))
+    counts = np.add.reduceat(wanted["length"], [start for start, _ in bounds])
+    tasks, pictures = {name: list[Task]() for name in cameras}, list[str]()
     for name, number in cameras.items():
         are_floats = is_float(first_value(reading.survey.rows[name]))
         white = white_of(blocks.frames(reader, layout, scratch.units[units[0]], name) if are_floats else ())
-        for part, (start, stop) in enumerate(stretches):
+        stretches, inputs = [], []
+        for start, stop in bounds:
             unit, column = scratch.units[units[start]], layout.next_columns[name] if is_next[start] else name
             ranges = _merged(wanted[start:stop])
             if files := reading.pictures.get((int(units[start]), column)):
                 pictures += (own for first, last in ranges for own in files[first:last] if own)
-            call = partial(
-                _copy_frames, reader, layout, unit, column, (start, stop), white, f"frames/{number}/{part:05d}"
-            )
-            inputs = digest([key, unit.file, unit.parts[0].id, column, ranges, frame_settings(layout)])
-            tasks.append(Task(f"frames-{number}-stretch-{part}", int(wanted["length"][start:stop].sum()), call, inputs))
+            stretches.append(_Stretch(unit, column, start, stop))
+            inputs.append([unit.file, unit.parts[0].id, column, ranges])
+        for part, (start, stop) in enumerate(_packs(counts * max(_frame_bytes(reading, scratch, name), 1))):
+            call = partial(_copy_frames, reader, layout, stretches[start:stop], white, f"frames/{number}/{part:05d}")
+            identity = digest([key, *chain(*inputs[start:stop]), frame_settings(layout)])
+            tasks[name].append(Task(f"frames-{number}-stretch-{part}", int(counts[start:stop].sum()), call, identity))
     reading.source.files.get(pictures)
-    results = iter(msgspec.convert(job.run(engine, "Copying frames", "frames", tasks), list[list[CopiedFrames]]))
+    done = job.run(engine, "Copying frames", "frames", [*chain(*tasks.values())])
+    results = iter(msgspec.convert(done, list[list[CopiedFrames]]))
+    copies = {name: [*chain(*islice(results, len(tasks[name])))] for name in cameras}
     table = frame_runs(first_rows, first_frames, rows.lengths)
     return {
-        name: camera_spec(
-            name, job.space.save(f"frames/{number}/rows.npy", table), [*chain(*islice(results, len(stretches)))], layout
-        )
+        name: camera_spec(name, job.space.save(f"frames/{number}/rows.npy", table), copies[name], layout)
         for name, number in cameras.items()
     }

@@ -15,7 +15,7 @@ import torch
 from rl_prep.batches.cropping import Cropping
 from rl_prep.batches.executor import Executor, Gather, Prepared
 from rl_prep.batches.memory import check_fits, refusing_too_large
-from rl_prep.batches.normalize import Normalizer
+from rl_prep.batches.normalize import AS_BYTES, Normalizer
 from rl_prep.core.arrays import Array
 from rl_prep.core.draws import Draws
 from rl_prep.core.plans import Finish, Plan, Read, convert
@@ -98,6 +98,8 @@ class Batcher:
             if stream.is_camera:
                 normalizer.check(stream.name, stream.shape[0])  # the shape refuses frames of mixed sizes
         cropping.check([stream for stream in self.samples.streams if stream.is_camera])
+        cameras = (self.samples.set.cameras[name] for name in self.samples.cameras)
+        self.encoded = [camera for camera in cameras if not camera.is_decoded]
 
     @refusing_too_large
     def plan(self, index: Array, draws: Draws) -> Plan:
@@ -129,19 +131,22 @@ class Batcher:
         return replace(pending, prepared=self.executor.part(pending.prepared, samples))
 
     @refusing_too_large
-    def arrays(self, pending: Pending) -> dict[str, Array]:
+    def arrays(self, pending: Pending, executor: Executor | None = None) -> dict[str, Array]:
         """The batch, with uint8 frames, and float32 for bfloat16."""
         self.check_fits(pending.prepared, pixel_bytes=1)
-        arrays, others = self.executor.fill_beside(pending.prepared, pending.finish.reads if pending.finish else ())
+        reads = pending.finish.reads if pending.finish else ()
+        arrays, others = (executor or self.executor).fill_beside(pending.prepared, reads)
         arrays |= {key: stream.from_carrier(arrays[key]) for key, stream in pending.bfloat16.items()}
         return pending.finish.call(arrays, others) if pending.finish else arrays
 
     @refusing_too_large
-    def batches(self, pending: Pending, size: int, late: bool = False) -> list[Batch]:
+    def batches(self, pending: Pending, size: int, late: bool = False, executor: Executor | None = None) -> list[Batch]:
         """Batches of `size` samples. With `late` their frames stay uint8, for the device to normalize."""
         self.check_fits(pending.prepared, 1 if late else self.normalizer.carrier.itemsize)
-        as_bytes = late or pending.finish is not None  # the user's functions see uint8
-        arrays = self.arrays(pending) if as_bytes else self.executor.fill(pending.prepared, self.normalizer)
+        if pending.finish:  # the user's functions see uint8
+            arrays = self.arrays(pending, executor)
+        else:
+            arrays = (executor or self.executor).fill(pending.prepared, AS_BYTES if late else self.normalizer)
 
         def cut(array: Array) -> list[torch.Tensor]:
             """Each slice becomes a tensor of its own, so that saving one batch does not save its whole group."""
@@ -149,9 +154,9 @@ class Batcher:
 
         parts, dtype = convert(arrays, cut, self.aliases), self.normalizer.dtype
         for key in pending.bfloat16:
-            parts[key] = [part.bfloat16() if as_bytes else part.view(torch.bfloat16) for part in parts[key]]
+            parts[key] = [part.bfloat16() if pending.finish else part.view(torch.bfloat16) for part in parts[key]]
         for key in () if late else pending.frame_keys:
-            if as_bytes:
+            if pending.finish:
                 parts[key] = list(map(self.normalizer.apply, parts[key]))
             elif parts[key][0].dtype != dtype:
                 parts[key] = [tensor.view(dtype) for tensor in parts[key]]

@@ -7,25 +7,23 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from itertools import count, islice, tee, zip_longest
+from itertools import chain, count, islice, product
 from typing import NamedTuple
 
 import torch
 
 from rl_prep.core.draws import key
 from rl_prep.core.errors import OptionError
-from rl_prep.disk.read_ahead import disk_is_busy
 from rl_prep.loading.augment import normalization
 from rl_prep.loading.batcher import Batch, Made
-from rl_prep.loading.device import Mover
+from rl_prep.loading.device import Mover, Sent
+from rl_prep.loading.makers import BatchMaker, Group, Work
 from rl_prep.loading.schedule import Place, Schedule
-from rl_prep.loading.supply import BatchMaker
 
 _THREAD_NAME = "rl-prep-loader"
-_GROUPS_AHEAD = 3  # how far asking the disk runs ahead of making batches
+AHEAD_BYTES = 1 << 30  # of batches that are being made or wait for the caller, unless two take more
 
 Transform = Callable[[Batch, torch.Generator], Batch]
-Group = tuple[int, int, int]  # an epoch, a first batch and a count
 
 
 class Setup(NamedTuple):
@@ -34,38 +32,53 @@ class Setup(NamedTuple):
     maker: BatchMaker
     mover: Mover
     evaluates: bool
+    workers: int
 
 
 def _groups(maker: BatchMaker, epoch: int, first: int, infinite: bool) -> Iterator[Group]:
     for current in count(epoch) if infinite else [epoch]:
-        for group in maker.schedule.groups(first if current == epoch else 0, maker.group):
-            yield current, *group
+        while first < maker.schedule.batches:
+            yield current, first, (size := maker.schedule.group(first, maker.group))
+            first += size
+        first = 0
 
 
-def _make(setup: Setup, group: Group) -> Made:
-    batches, frame_keys = setup.maker.make(*group, late=not setup.mover.is_cpu)
-    return [setup.mover.stage(batch) for batch in batches], frame_keys
+def _staged(mover: Mover, work: Work) -> Made:
+    batches, frame_keys = work()
+    return mover.stage(batches), frame_keys
 
 
 def _made_ahead(
-    setup: Setup, groups: Iterator[Group], pool: ThreadPoolExecutor, pending: deque[Future[Made]], most: int
+    setup: Setup, pool: ThreadPoolExecutor, work: Iterator[Work], pending: deque[Future[Made]]
 ) -> Iterator[Made]:
-    groups, later = tee(groups)
-    for group, coming in zip_longest(groups, islice(later, _GROUPS_AHEAD, None)):
-        pending.append(pool.submit(_make, setup, group))
-        if coming and disk_is_busy():
-            pool.submit(setup.maker.read_ahead, *coming)  # a fault in it comes up again in `make`
-        if len(pending) > most:
+    """Only two are under way until the first has shown how large they are."""
+    mover = setup.mover
+    for call in work:
+        pending.append(pool.submit(_staged, mover, call))
+        while len(pending) >= max(min(AHEAD_BYTES // (mover.largest or AHEAD_BYTES), setup.workers + 2), 2):
             yield pending.popleft().result()
     while pending:
         yield pending.popleft().result()
 
 
-def _delivered(mover: Mover, made: Iterator[Made]) -> Iterator[Batch]:
-    for batches, frame_keys in made:
-        batches.reverse()
-        while batches:  # holding no batch that was handed over lets its memory be used again
-            yield mover.deliver(batches.pop(), frame_keys)
+def _delivered(mover: Mover, made: Iterator[Made], pending: deque[Future[Made]]) -> Iterator[Batch]:
+    """Where the next batch is ready, its copy starts before this one is handed over. None that was handed over is
+    held here, so that its memory can be used again."""
+    waiting: deque[tuple[Batch, list[str]]] = deque()
+    sent: deque[Sent] = deque()
+
+    def send() -> bool:
+        if not waiting:
+            batches, frame_keys = next(made, ([], []))
+            waiting.extend((batch, frame_keys) for batch in batches)
+        if waiting:
+            sent.append(mover.send(*waiting.popleft()))
+        return bool(sent)
+
+    while sent or send():
+        if mover.copies_aside and (waiting or (pending and pending[0].done() and not pending[0].exception())):
+            send()
+        yield mover.receive(sent.popleft())
 
 
 def accelerate_processes() -> int:
@@ -97,23 +110,22 @@ class Iteration(Iterator[Batch]):
     # When Python exits, this module's names may be gone before this object, and the threads have ended.
     _getpid, _is_exiting = staticmethod(os.getpid), staticmethod(sys.is_finalizing)
 
-    def __init__(
-        self, place: Place, start: Callable[[], Setup], transform: Transform | None, workers: int, infinite: bool
-    ) -> None:
-        self._place, self._start, self._transform = place, start, transform
-        self._workers, self._infinite = workers, infinite
+    def __init__(self, place: Place, start: Callable[[], Setup], transform: Transform | None, infinite: bool) -> None:
+        self._place, self._start, self._transform, self._infinite = place, start, transform, infinite
         self._setup: Setup | None = None
-        self._pool: ThreadPoolExecutor | None = None
+        self._pools: list[ThreadPoolExecutor] = []  # for batches, and for the work ahead, which must not hold them up
         self._gathering: _Gathering | None = None
         self._pending: deque[Future[Made]] = deque()
         self._process, self._jumps = os.getpid(), -1
+        self._since_jump = 0  # batches handed over
         self._has_ended = self._was_replaced = False
 
     def _running(self) -> Setup:
         if self._setup is None or self._process != os.getpid():  # a forked child has none of the threads
             is_new = self._setup is None
             self._setup, self._process, self._jumps, self._pending = self._start(), os.getpid(), -1, deque()
-            self._pool = ThreadPoolExecutor(self._workers, _THREAD_NAME) if self._workers else None
+            workers, self._since_jump = self._setup.workers, 0
+            self._pools = [ThreadPoolExecutor(workers, _THREAD_NAME) for _ in range(2 if workers else 0)]
             if is_new:
                 self._place.begin()
                 schedule = self._setup.maker.schedule
@@ -122,13 +134,19 @@ class Iteration(Iterator[Batch]):
         return self._setup
 
     def _from(self, setup: Setup, epoch: int, first: int) -> Iterator[Batch]:
-        """Throw away what was made ahead, and go on from this batch. With no workers, the caller makes them."""
+        """Throw away what was made ahead, and go on from this batch. With no workers, the caller makes them.
+
+        Weights are updated at a steady pace, so at first no more batches are made than were used the last time.
+        """
         while self._pending:
             self._pending.pop().cancel()
         groups = _groups(setup.maker, epoch, first, self._infinite)
-        if self._pool is None:
-            return _delivered(setup.mover, map(partial(_make, setup), groups))
-        return _delivered(setup.mover, _made_ahead(setup, groups, self._pool, self._pending, self._workers + 1))
+        expected, self._since_jump, at_once = self._since_jump, 0, partial(_staged, setup.mover)
+        if not self._pools:
+            return _delivered(setup.mover, map(at_once, setup.maker.work(groups, None)), self._pending)
+        work, ahead = setup.maker.work(groups, self._pools[1].submit), partial(_made_ahead, setup, self._pools[0])
+        early = map(at_once, islice(work, 1)) if expected == 1 else ahead(islice(work, expected), self._pending)
+        return _delivered(setup.mover, chain(early, ahead(work, self._pending)), self._pending)
 
     def _transformed(self, setup: Setup, batch: Batch, epoch: int, number: int) -> Batch:
         """Runs on the caller's thread, with a generator that is seeded by the batch's position."""
@@ -155,6 +173,7 @@ class Iteration(Iterator[Batch]):
             self._batches, self._jumps = self._from(setup, epoch, number), place.jumps
         batch = self._transformed(setup, next(self._batches), epoch, number)
         place.hand_over(epoch, number)
+        self._since_jump += 1
         if self._gathering:
             self._gathering.end_of_dataloader = number == batches - 1
         return batch
@@ -183,11 +202,11 @@ class Iteration(Iterator[Batch]):
         if self._process == self._getpid() and not self._is_exiting():
             if self._gathering:
                 self._gathering.close()
-            if self._pool:
-                # The garbage collector may get here on one of the pool's own threads, which cannot wait for itself.
-                is_own = threading.current_thread().name.startswith(_THREAD_NAME)
-                self._pool.shutdown(wait=not is_own, cancel_futures=True)
-        self._setup, self._pool, self._gathering, self._batches = None, None, None, iter(())
+            # The garbage collector may get here on one of the pools' own threads, which cannot wait for itself.
+            is_own = threading.current_thread().name.startswith(_THREAD_NAME)
+            for waits, pool in product([False] if is_own else [False, True], self._pools):
+                pool.shutdown(waits, cancel_futures=True)
+        self._setup, self._pools, self._gathering, self._batches = None, [], None, iter(())
         self._pending.clear()
 
     def __del__(self) -> None:

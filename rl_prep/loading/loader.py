@@ -1,5 +1,6 @@
 """The loader: its options, and saving its place in the run."""
 
+import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,16 +12,15 @@ from rl_prep.core.errors import OptionError
 from rl_prep.core.ids import Ids
 from rl_prep.core.messages import count
 from rl_prep.core.options import StrPath, whole
-from rl_prep.core.tasks import cores
+from rl_prep.core.tasks import fair_cores
 from rl_prep.loading.batcher import Batch
 from rl_prep.loading.dataset import EpisodeDataset
 from rl_prep.loading.device import Mover, checked_device, own_device
 from rl_prep.loading.iteration import Iteration, Setup, Transform, accelerate_processes
-from rl_prep.loading.order import Weights
-from rl_prep.loading.schedule import Place, Ranks, Schedule, check_setting, check_state, make_state
-from rl_prep.loading.supply import open_supply
+from rl_prep.loading.schedule import Place, Ranks, Schedule, check_setting, check_state, local_ranks, make_state
+from rl_prep.loading.supply import Drawing, open_supply
 
-_MOST_WORKERS = 8
+_MOST_WORKERS, _MOST_DECODERS = 8, 16  # copying is bound by memory sooner than decoding is
 
 
 class StandInSampler:
@@ -65,6 +65,8 @@ class Loader:
     `state_dict()`. Iterating again starts the next epoch. docs/python.md describes each argument.
     """
 
+    _mover: tuple[tuple[int, torch.device], Mover] | None = None  # with the process and the device that it is for
+
     def __init__(
         self,
         data: EpisodeDataset | StrPath,
@@ -78,6 +80,9 @@ class Loader:
         weights: Any = None,
         sample_by: str = "step",
         shares: Mapping[Any, float] | None = None,
+        order: str = "global",
+        pool: int | str = "2GB",
+        cache: int | str | None = None,
         transform: Transform | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -99,16 +104,15 @@ class Loader:
         given |= {"fit": fit, "crop": crop, "shift": shift, "draw_per": draw_per}
         given |= {"episodes": episodes, "exclude": exclude, "where": where or None}
         opening = {name: value for name, value in given.items() if value is not None}
-        self._supply = open_supply(
-            data, opening, batch_size, bool(shuffle), self._drop_last, weights, sample_by, shares
-        )
+        drawing = Drawing(bool(shuffle), weights, sample_by, shares, order, pool, cache)
+        self._supply = open_supply(data, opening, batch_size, self._drop_last, drawing)
         self.dataset = self._supply.dataset  # None over ready-made shards
         self._device, self._transform, self._infinite = checked_device(device), transform, infinite
-        self._workers = min(cores(), _MOST_WORKERS) if workers is None else whole("workers", workers)
+        self._workers = None if workers is None else whole("workers", workers)
         self._place = Place()
         self._iteration: weakref.ref[Iteration] | None = None
         self._stand_in: weakref.ref[StandInSampler] | None = None
-        self._schedule(0, self._ranks.count)  # refuses an epoch without batches
+        self._supply.check(self._schedule(0, self._ranks.count))  # which refuses an epoch without batches
 
     def _evaluates(self, world_size: int) -> bool:
         """Whether each sample must count once. A training split in order is taken so too, unless that would leave
@@ -145,6 +149,7 @@ class Loader:
             "shuffle": self._supply.shuffle,
             "drop_last": self._drop_last,
             "sample_by": self._supply.sample_by,
+            **self._supply.order_settings,
         }
 
     def __len__(self) -> int:
@@ -160,30 +165,30 @@ class Loader:
         """Go to the start of an epoch. Right after `load_state_dict`, naming the state's own epoch keeps its place."""
         self._place.set_epoch(whole("epoch", epoch))
 
-    def _set_weights(self, weights: Weights) -> None:
-        self._supply.set_weights(weights)
-        self._place.jumps += 1
+    def _set_weights(self, values: Any, index: Any = None) -> None:
+        self._place.jumps += 1  # even where they are refused, since threads may have drawn while they were tried
+        self._supply.set_weights(values, index)
 
     def update_weights(self, weights: Any, index: Any = None) -> None:
         """Replace all weights, or those of the samples in `index`, from the next batch on."""
-        if self._supply.weights is None:
+        if self._supply.current_weights is None:
             raise OptionError("This loader does not sample by weight. Create it with weights=... first.")
-        self._set_weights(self._supply.weights.updated(weights, index))
+        self._set_weights(weights, index)
 
     def state_dict(self) -> dict[str, Any]:
         """Counts the batches handed over, not those prefetched. It is the same on every rank."""
         settings = self._settings(self._world_size())
-        return make_state(settings, self._supply.weights, epoch=self._place.epoch, batch=self._place.batch)
+        return make_state(settings, self._supply.current_weights, epoch=self._place.epoch, batch=self._place.batch)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         world_size = self._ranks.count
         if not self._ranks.are_known and isinstance(state, Mapping) and isinstance(state.get("global_batch"), int):
             world_size = max(state["global_batch"] // self._supply.batch_size, 1)  # checked when iteration starts
-        check_state(state, self._settings(world_size), ("epoch", "batch"), self._supply.weights is not None)
+        check_state(state, self._settings(world_size), ("epoch", "batch"), bool(self._supply.current_weights))
         if state["batch"] > (batches := self._schedule(0, world_size).batches):
             raise OptionError(f"The state is at batch {state['batch']}, but an epoch has only {batches}.")
         if state["weights"] is not None:
-            self._set_weights(Weights(state["weights"], self._supply.size))
+            self._set_weights(state["weights"])
         self._place.restore(int(state["epoch"]), int(state["batch"]), batches, state["global_batch"])
 
     def _start(self) -> Setup:
@@ -195,13 +200,18 @@ class Loader:
                 f"{schedule.world_size} ranks cannot share {count(schedule.size, 'validation sample')}. Hold out "
                 "more, or give this loader world_size=1, so that each rank has them all."
             )
-        maker, evaluates = self._supply.maker(schedule), self._evaluates(schedule.world_size)
-        return Setup(maker, Mover(own_device(self._device), maker.normalizer, maker.aliases), evaluates)
+        self._supply.check(schedule)
+        owner = os.getpid(), own_device(self._device)
+        if self._mover is None or self._mover[0] != owner:
+            self._mover = owner, Mover(owner[1], *self._supply.form)
+        mover, most = self._mover[1], _MOST_DECODERS if self._supply.decodes else _MOST_WORKERS
+        workers = min(fair_cores(local_ranks()), most) if self._workers is None else self._workers
+        return Setup(self._supply.maker(schedule, mover), mover, self._evaluates(schedule.world_size), workers)
 
     def __iter__(self) -> Iterator[Batch]:
         if self._iteration and (earlier := self._iteration()):
             earlier.replace()
-        iteration = Iteration(self._place, self._start, self._transform, self._workers, self._infinite)
+        iteration = Iteration(self._place, self._start, self._transform, self._infinite)
         self._iteration = weakref.ref(iteration)
         return iteration
 
@@ -225,4 +235,4 @@ class Loader:
         return self.sampler.collate
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_iteration": None, "_stand_in": None}
+        return vars(self) | {"_iteration": None, "_stand_in": None, "_mover": None}

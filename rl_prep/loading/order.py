@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Mapping
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +20,8 @@ from rl_prep.core.streams import Stream
 from rl_prep.disk.manifest import digest
 from rl_prep.recipes.base import Samples
 from rl_prep.sets.facts import reduced
+
+_WIDEST_SUM = 2.0**200
 
 
 def _values(samples: Samples, column: Stream) -> Array:
@@ -55,6 +57,11 @@ def _shares(column: Stream, values: Array, given: Mapping[Any, float] | None) ->
     return shares
 
 
+class Shares(NamedTuple):
+    groups: Array  # that of each episode
+    shares: Array  # that of each group
+
+
 class Groups:
     """Draws by share: first a value of a column, such as a source or a task, then one of its samples."""
 
@@ -65,7 +72,10 @@ class Groups:
         self._samples = Ranges((samples.ranges.ends - counts)[order], counts[order])
         self._sizes = np.bincount(groups, counts[counts > 0]).astype(np.int64)
         self._firsts = np.cumsum(self._sizes) - self._sizes
-        self._sums = np.cumsum(_shares(column, values, shares))
+        self._sums = np.cumsum(shared := _shares(column, values, shares))
+        of_episodes = np.zeros(len(counts), np.int64)
+        of_episodes[counts > 0] = groups
+        self.shares = Shares(of_episodes, shared)
         self.identity = f"{column.name} {digest((self._sums / self._sums[-1]).round(9).tolist())[:8]}"
 
     def draw(self, draws: Draws) -> Array:
@@ -82,37 +92,76 @@ def _as_array(values: Any, what: str, dtype: type) -> Array:
         raise OptionError(f"{what} must be a flat list or array of {np.dtype(dtype)} numbers.") from None
 
 
+def _check_weights(values: Array, index: Array | None = None) -> None:
+    if len(bad := np.flatnonzero(~(np.isfinite(values) & (values >= 0)))):
+        sample = bad[0] if index is None else index[bad[0]]
+        raise OptionError(f"weights must be finite and not negative, but weight {sample} is {values[bad[0]]}.")
+
+
 class Weights:
-    """Checked weights. Their running sum is float64, which stays exact far beyond float32's 2**24 samples."""
+    """Checked weights in a tree of float64 sums, which stays exact far beyond float32's 2**24 samples.
+
+    Node n is the sum of the nodes 2n and 2n + 1. It is always added up afresh, so that the draws depend on the weights
+    alone, and not on the updates that led to them.
+    """
+
+    version = 0  # counts the updates
 
     def __init__(self, values: Any, size: int | None = None) -> None:
-        self.values = _as_array(values, "weights", np.float64)
-        if self.values.ndim != 1 or size not in (None, len(self.values)):
+        values = _as_array(values, "weights", np.float64)
+        if values.ndim != 1 or size not in (None, len(values)):
             expected = "flat" if size is None else f"of length {size:,}, one for each sample"
-            raise OptionError(f"weights must be {expected}, but their shape is {self.values.shape}.")
-        if len(bad := np.flatnonzero(~(np.isfinite(self.values) & (self.values >= 0)))):
-            raise OptionError(f"weights must be finite and not negative, but weight {bad[0]} is {self.values[bad[0]]}.")
-        if not self.values.any():
+            raise OptionError(f"weights must be {expected}, but their shape is {values.shape}.")
+        _check_weights(values)
+        if not values.any():
             raise OptionError("weights are all zero. Give at least one sample a weight above zero.")
-        self._sums: Array = np.cumsum(self.values / self.values.max())
+        width = 1 << (len(values) - 1).bit_length()
+        sums, exponent = np.zeros(2 * width), -math.frexp(values.max())[1]  # a power of two changes no draw
+        sums[width : width + len(values)] = np.ldexp(values, exponent)
+        while width := width // 2:
+            np.add(sums[2 * width : 4 * width : 2], sums[2 * width + 1 : 4 * width : 2], sums[width : 2 * width])
+        self.values, self._sums, self._exponent = values, sums, exponent
 
-    def updated(self, values: Any, index: Any = None) -> "Weights":
-        if index is None:
-            return Weights(values, len(self.values))
-        changed, index, values = (
-            self.values.copy(),
-            _as_array(index, "index", np.int64),
-            _as_array(values, "weights", np.float64),
-        )
-        if index.shape != values.shape or ((index < 0) | (index >= len(changed))).any():
-            raise OptionError(f"index must hold one sample number, below {len(changed):,}, for each new weight.")
-        changed[index] = values
-        return Weights(changed)
+    def update(self, values: Any, index: Any = None) -> None:
+        """Weights that are refused change nothing."""
+        if index is not None:
+            index, values = _as_array(index, "index", np.int64), _as_array(values, "weights", np.float64)
+            if index.shape != values.shape or ((index < 0) | (index >= len(self.values))).any():
+                raise OptionError(
+                    f"index must hold one sample number, below {len(self.values):,}, for each new weight."
+                )
+            index, values = index.reshape(-1), values.reshape(-1)
+            _check_weights(values, index)
+            if self._update_in_place(values, index):
+                self.version += 1
+                return
+            values, given = self.values.copy(), values
+            values[index] = given
+        vars(self).update(vars(Weights(values, len(self.values))), version=self.version + 1)
+
+    def _update_in_place(self, values: Array, index: Array) -> bool:
+        """Not where the sum would then come near the limits of float64, or be zero."""
+        from rl_prep.core.sum_tree import set_leaves
+
+        with np.errstate(over="ignore"):
+            set_leaves(self._sums, index, np.ldexp(values, self._exponent))
+        if 1 / _WIDEST_SUM < self._sums[1] < _WIDEST_SUM:
+            self.values[index] = values
+            return True
+        set_leaves(self._sums, index, np.ldexp(self.values[index], self._exponent))
+        return False
 
     def draw(self, draws: Draws) -> Array:
-        # The chance is below 1, so the result is a sample whose weight is above zero.
-        chances: Array = draws.uniform("weighted") * self._sums[-1]
-        return self._sums.searchsorted(chances, side="right")
+        from rl_prep.core.sum_tree import find_leaves
+
+        find_leaves(self._sums, draws.uniform("weighted"), samples := np.empty(len(draws.positions), np.int64))
+        return samples
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"values": self.values}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Weights.__init__(self, state["values"])
 
 
 class Order:
@@ -130,6 +179,12 @@ class Order:
         self.size, self.shuffle, self.weights = size, shuffle, weights
         self._counts = None if counts is None else counts[counts > 0]
         self._latest: tuple[int, Permutation] | None = None
+
+    def set_weights(self, values: Any, index: Any = None) -> None:
+        if self.weights:
+            self.weights.update(values, index)
+        else:
+            self.weights = Weights(values, self.size)
 
     def samples(self, draws: Draws) -> Array:
         if self.weights:

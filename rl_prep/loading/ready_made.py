@@ -1,13 +1,16 @@
 """Whole batches from ready-made shards."""
 
 import threading
-from functools import lru_cache
+from collections.abc import Iterator
+from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
 import numpy as np
 import torch
 
+from rl_prep.batches.buffers import Buffers
+from rl_prep.batches.pool import Aside
 from rl_prep.core.arrays import Array
 from rl_prep.core.draws import Permutation, key
 from rl_prep.core.errors import OptionError
@@ -18,6 +21,7 @@ from rl_prep.disk.folder import ListedFiles
 from rl_prep.disk.manifest import ReadyMadeManifest, ShardFile
 from rl_prep.disk.read_ahead import Mapped, ReadAhead
 from rl_prep.loading.batcher import Batch, Made, TorchNormalizer, on_tensors
+from rl_prep.loading.makers import Group, Work
 from rl_prep.loading.schedule import Schedule
 from rl_prep.sets.dataset import saved_recipe
 
@@ -62,7 +66,8 @@ class FromReadyMade:
 
     group = 1
 
-    def __init__(self, shards: ReadyMade, counts: Array, shuffle: bool, schedule: Schedule) -> None:
+    def __init__(self, shards: ReadyMade, counts: Array, shuffle: bool, schedule: Schedule, buffers: Buffers) -> None:
+        self._copy = on_tensors(partial(_copy, buffers))
         self._files, self._counts, self._shuffle, self.schedule = shards.files, counts, shuffle, schedule
         self.normalizer, self.aliases = shards.normalizer, shards.recipe.aliases
         self._lock, self._ahead = threading.Lock(), ReadAhead()
@@ -101,18 +106,18 @@ class FromReadyMade:
         }
         return convert(samples, _stacked, self.aliases)
 
-    def make(self, epoch: int, first: int, count: int, late: bool) -> Made:
+    def _make(self, epoch: int, first: int) -> Made:
         positions, size = self.schedule.positions(first, 1), self.schedule.size
         if self._cuts:
             batch = self._cut(epoch, positions % size)
         else:
-            batch = convert(self._saved(epoch, positions[0] % size), on_tensors(_copy), self.aliases)
+            batch = convert(self._saved(epoch, positions[0] % size), self._copy, self.aliases)
         if self.schedule.marks_repeats:
             batch["repeat"] = torch.from_numpy(positions >= size).expand(batch["index"].shape).clone()
         return [batch], []
 
-    def read_ahead(self, epoch: int, first: int, count: int) -> None:
-        """Each batch is asked for as it is taken."""
+    def work(self, groups: Iterator[Group], aside: Aside | None) -> Iterator[Work]:
+        return (partial(self._make, epoch, first) for epoch, first, _ in groups)
 
 
 def _stacked(values: list[Any]) -> Any:
@@ -124,7 +129,7 @@ def _mapped(tensors: list[torch.Tensor]) -> Mapped:
     return Mapped(addresses, sizes, tensors)
 
 
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    # NumPy asks for huge pages, which makes a large copy several times faster than `clone`.
-    data = tensor.view(torch.uint8).numpy().copy()
-    return torch.from_numpy(data).view(tensor.dtype)
+def _copy(buffers: Buffers, tensor: torch.Tensor) -> torch.Tensor:
+    data = tensor.view(torch.uint8).numpy()
+    np.copyto(copy := buffers.empty(data.shape, data.dtype), data)
+    return torch.from_numpy(copy).view(tensor.dtype)

@@ -54,10 +54,12 @@ class _Stream(torch.utils.data.DistributedSampler[int]):
             epoch, start = divmod(self._position + rank, self._length)
             positions = np.arange(start, min(start + _CHUNK * world_size, self._length), world_size)
             weights, expected = self._order.weights, self._position
+            version = weights and weights.version
             for sample in self._order.samples(Draws(self._seed, epoch, positions)).tolist():
                 expected = self._position = expected + world_size
                 yield in_epoch(sample, epoch)
-                if self._order.weights is not weights or self._position != expected or (stop and expected >= stop):
+                is_stale = weights and weights.version != version
+                if is_stale or self._position != expected or (stop and expected >= stop):
                     break
         self._is_ahead = False
 
@@ -83,7 +85,7 @@ class _Stream(torch.utils.data.DistributedSampler[int]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         check_state(state, self._settings, ("position",), self._order.weights is not None)
         if state["weights"] is not None:
-            self._order.weights = Weights(state["weights"], self._order.size)
+            self._order.set_weights(state["weights"])
         self._origin = self._position = int(state["position"])
         self._restored, self._is_ahead = True, False
 
@@ -148,7 +150,7 @@ class WeightedSampler(_Stream):
 
     def update_weights(self, weights: Any, index: Any = None) -> None:
         """Replace all weights, or those of the samples in `index`, from the next draw on."""
-        self._order.weights = (self._order.weights or Weights(weights)).updated(weights, index)
+        self._order.set_weights(weights, index)
 
     def __iter__(self) -> Iterator[int]:
         if self._infinite:

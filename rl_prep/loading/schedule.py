@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -24,6 +24,15 @@ def _found() -> tuple[int, int] | None:
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     return (int(rank), int(world_size)) if rank.isdecimal() and world_size.isdecimal() else None
+
+
+def local_ranks() -> int:
+    """The ranks that share this machine. Where the launcher does not say, each GPU is taken to have one."""
+    for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"):
+        if (stated := os.environ.get(name, "")).isdecimal():
+            return max(int(stated), 1)
+    world_size = (_found() or (0, 1))[1]
+    return 1 if world_size <= 1 else min(world_size, torch.cuda.device_count() or world_size)
 
 
 def _checked(rank: int, world_size: int) -> tuple[int, int]:
@@ -126,14 +135,11 @@ class Schedule:
         positions: Array = numbers * self.global_batch + starts + slots
         return positions
 
-    def groups(self, first: int, most: int) -> Iterator[tuple[int, int]]:
-        """The batches from `first` on, as (first, count), cut at multiples of `most`. Only a group's last is short."""
+    def group(self, first: int, most: int) -> int:
+        """How many batches from `first` on to make at once, up to a multiple of `most`. Only the last is short."""
         last = self.batches - 1
         has_saved = self.before(last) < last * self.batch_size
-        while first <= last:
-            stop = min(first - first % most + most, last if has_saved and first < last else self.batches)
-            yield first, stop - first
-            first = stop
+        return min(first - first % most + most, last if has_saved and first < last else self.batches) - first
 
 
 @dataclass
@@ -194,6 +200,11 @@ def make_state(settings: Mapping[str, Any], weights: Weights | None, **place: in
 
 
 def check_setting(name: str, saved: Any, value: Any) -> None:
+    if saved != value and name == "blocks":
+        raise OptionError(
+            "The state was saved over other blocks, which follow the frames' size and a video's key frames. Open the "
+            "folder that it was saved with, at the same size."
+        )
     if saved != value:
         hint = " (batch size x ranks)" if name == "global_batch" else ""
         raise OptionError(f"The state was saved with {name}={saved!r}{hint}, not {value!r}. Use the same to resume.")
@@ -201,6 +212,8 @@ def check_setting(name: str, saved: Any, value: Any) -> None:
 
 def check_state(state: Mapping[str, Any], settings: Mapping[str, Any], place: Sequence[str], weighted: bool) -> None:
     """Refuse a state from which the run would not go on exactly."""
+    if isinstance(state, Mapping) and "global_batch" in state:
+        check_setting("order", state.get("order", "global"), settings.get("order", "global"))
     if not isinstance(state, Mapping) or any(name not in state for name in ("version", "weights", *settings, *place)):
         raise OptionError("This is not a state of this kind of object. Pass what its state_dict() returned.")
     if state["version"] != _VERSION:

@@ -1,116 +1,118 @@
 """What a loader deals out: the samples of a dataset in some order, or the batches of ready-made shards."""
 
-import threading
+import math
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
 from math import prod
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from rl_prep.core.arrays import Array
-from rl_prep.core.draws import Draws
-from rl_prep.core.errors import OptionError
-from rl_prep.core.options import StrPath, as_path, whole
-from rl_prep.core.plans import Aliases, Plan
-from rl_prep.disk.folder import MOST_MAPS, ListedFiles
+from rl_prep.batches.buffers import Buffers
+from rl_prep.batches.cache import FrameCache, Room
+from rl_prep.batches.memory import memory
+from rl_prep.batches.pool import Caches
+from rl_prep.core.errors import OptionError, TooLarge
+from rl_prep.core.messages import count, size_option, size_text
+from rl_prep.core.options import StrPath, as_path, choice, parse_bytes, whole
+from rl_prep.core.plans import Aliases
+from rl_prep.core.progress import warn
+from rl_prep.disk.folder import ListedFiles
 from rl_prep.disk.manifest import ReadyMadeManifest, digest, read_manifest
-from rl_prep.loading.batcher import Batcher, Made, Pending, TorchNormalizer
+from rl_prep.loading.batcher import Batcher, TorchNormalizer
+from rl_prep.loading.blocks import BlockOrder, Blocks
 from rl_prep.loading.dataset import EpisodeDataset, batcher_of, overrides_getitem
-from rl_prep.loading.order import Groups, Order, Weights
+from rl_prep.loading.device import Mover
+from rl_prep.loading.makers import BatchMaker, FromBlocks, FromSamples
+from rl_prep.loading.order import Groups, Order, Shares, Weights
 from rl_prep.loading.ready_made import FromReadyMade, ReadyMade
-from rl_prep.loading.schedule import Schedule
+from rl_prep.loading.schedule import Schedule, local_ranks
 
-_AHEAD_SAMPLES, _AHEAD_VALUES, _AHEAD_BATCHES = 16_384, 2 << 20, 64
-_GROUP_BYTES, _GROUP_BATCHES = 32 << 20, 8
-_ORDERS = ("step", "episode")  # any other `sample_by` names a column
-
-Shares = Mapping[Any, float] | None
-
-
-class BatchMaker(Protocol):
-    """What a loader's threads run: it makes one rank's numbered batches."""
-
-    schedule: Schedule
-    normalizer: TorchNormalizer
-    aliases: Aliases
-    group: int  # batches to make in one go
-
-    def make(self, epoch: int, first: int, count: int, late: bool) -> Made:
-        """One of the schedule's groups of batches. With `late`, frames may stay uint8."""
-
-    def read_ahead(self, epoch: int, first: int, count: int) -> None:
-        """Have the disk start on batches that `make` will be asked for later."""
+_BY_PLACE = ("step", "episode")  # any other `sample_by` names a column
+_CACHE_SHARE = 4  # by default, the caches of a machine's ranks take a quarter of its memory
+_WORTH_CACHING = 10  # and nothing for a set so many times larger, where the page cache has more use for it
+_SEVERAL_TIMES, _PROBED_ROWS = 3, 4096
 
 
-class FromSamples:
-    """Python's part of a batch costs more in calls than in arithmetic, and holds the GIL. So one plan serves many
-    batches, and small batches are filled a few at a time. Every draw goes by its position, so that changes no
-    result."""
+def _size(name: str, value: Any) -> int:
+    try:
+        return 0 if name == "cache" and str(value) in ("0", "False") else parse_bytes(value)
+    except ValueError:
+        raise OptionError(f'{name} must be a size in bytes, or one such as "4GB", not {value!r}.') from None
 
-    def __init__(self, batcher: Batcher, order: Order, schedule: Schedule) -> None:
-        self.batcher, self.order, self.schedule = batcher, order, schedule
-        self.normalizer, self.aliases = batcher.normalizer, batcher.aliases
-        ahead = self._batches_a_plan()
-        self._has_bulk = any(stream.is_camera or stream.derived for stream in batcher.samples.streams)
-        self.group = min(ahead, self._batches_a_fill()) if self._has_bulk else ahead
-        self._ahead = ahead - ahead % self.group
-        self._lock = threading.Lock()
-        self._latest: dict[tuple[object, ...], Pending] = {}
 
-    def _batches_a_plan(self) -> int:
-        samples = self.batcher.samples
-        # New weights would throw the work away, and a plan keeps each file that it touches mapped.
-        if not samples.plans_ahead or self.order.weights or sum(stream.files for stream in samples.streams) > MOST_MAPS:
-            return 1
-        plan = self.batcher.first_plan()
-        values = sum(prod(part.shape) for key, part in plan.keys.items() if key not in plan.bulk)
-        return int(np.clip(min(_AHEAD_SAMPLES, _AHEAD_VALUES // values) // self.schedule.batch_size, 1, _AHEAD_BATCHES))
-
-    def _batches_a_fill(self) -> int:
-        samples = self.batcher.samples
-        if not (samples.plans_ahead and all(samples.set.cameras[name].is_decoded for name in samples.cameras)):
-            return 1
-        reads, pixel = self.batcher.first_plan().bulk.values(), self.normalizer.carrier
-        size = sum(
-            prod(read.shape) * (pixel if read.stream.is_camera else read.stream.carrier).itemsize for read in reads
+def _check_memory(name: str, size: int, ranks: int = 1) -> None:
+    """`size` is shared by `ranks`, of which this machine has some."""
+    if (needed := size / ranks * local_ranks()) > memory():
+        each = f" for {count(local_ranks(), 'rank')}" * (local_ranks() > 1)
+        fitting = size_option(memory() / 2 * ranks / local_ranks(), math.floor)
+        raise TooLarge(
+            f"The {name} would take {size_text(needed)}{each}, and there is {size_text(memory())} of memory. "
+            f'Give {name}="{fitting}" or less.'
         )
-        size = max(size, 1) * self.schedule.batch_size
-        return int(np.clip(_GROUP_BYTES // size, 1, _GROUP_BATCHES))
 
-    def plan(self, epoch: int, positions: Array) -> Plan:
-        schedule = self.schedule
-        draws = Draws(schedule.seed, epoch, positions % schedule.size, schedule.global_batch)
-        plan = self.batcher.plan(self.order.samples(draws), draws)
-        return plan | {"repeat": positions >= schedule.size} if schedule.marks_repeats else plan
 
-    def _prepare(self, epoch: int, first: int, count: int) -> Pending:
-        return self.batcher.prepare(self.plan(epoch, self.schedule.positions(first, count)))
+@dataclass(frozen=True)
+class Drawing:
+    """The loader's options that decide its order, and its memory for decoded frames."""
 
-    def pending(self, epoch: int, number: int, count: int = 1) -> Pending:
-        if self._ahead == self.group:
-            return self._prepare(epoch, number, count)
-        first, before = number - number % self._ahead, self.schedule.before
-        wanted = epoch, first, self.order.weights
-        with self._lock:
-            if wanted not in self._latest:  # the one before stays, for a thread that is behind
-                self._latest = dict([*self._latest.items()][-1:]) | {wanted: self._prepare(epoch, first, self._ahead)}
-            pending = self._latest[wanted]
-        return self.batcher.part(pending, slice(before(number) - before(first), before(number + count) - before(first)))
+    shuffle: bool
+    weights: Any
+    sample_by: str
+    shares: Mapping[Any, float] | None
+    order: str
+    pool: int | str
+    cache: int | str | None
 
-    def read_ahead(self, epoch: int, first: int, count: int) -> None:
-        if self._has_bulk and self.batcher.samples.plans_ahead:  # planning twice must not call the user's code twice
-            for read in self.plan(epoch, self.schedule.positions(first, count)).bulk.values():
-                read.stream.read_ahead(read.rows)
+    def __post_init__(self) -> None:
+        if not isinstance(self.sample_by, str):
+            raise OptionError(f'sample_by is "step", "episode" or the name of a column, not {self.sample_by!r}.')
+        if self.shares is not None and self.sample_by in _BY_PLACE:
+            raise OptionError('shares needs a column to sample by, such as sample_by="source".')
+        if (self.weights is not None) + (self.sample_by != "step") + (not self.shuffle) > 1:
+            raise OptionError("weights, sample_by and shuffle=False each decide the order. Give only one.")
+        if choice("order", self.order, ("global", "blocks")) == "blocks" and self.weights is not None:
+            raise OptionError(
+                'weights draw from all the samples at once, which order="blocks" cannot. Use order="global", or give '
+                "groups of episodes their share with sample_by and shares."
+            )
+        _size("pool", self.pool)
+        _check_memory("cache", _size("cache", self.cache or 0))
 
-    def make(self, epoch: int, first: int, count: int, late: bool) -> Made:
-        pending = self.pending(epoch, first, count)
-        return self.batcher.batches(pending, self.schedule.batch_size, late), pending.frame_keys if late else []
+
+@cache
+def _shared_room(process: int, size: int) -> Room:
+    """For all the loaders of a process that were given no `cache`."""
+    return Room(size)
+
+
+def _frame_bytes(batcher: Batcher) -> int:
+    """At most, of all the frames that have to be decoded."""
+    samples, reach = batcher.samples, batcher.samples.reach
+    rows = len(samples.episodes.rows())
+    rows = rows if reach.elsewhere else min(rows, len(samples) * (reach.before + reach.after + 1))
+    return rows * sum(prod(camera.shape) for camera in batcher.encoded)
+
+
+def _advise_blocks(batcher: Batcher, room: int) -> None:
+    """By the frames that are decoded for a sample. The first rows tell how far apart a video's key frames are."""
+    samples, reach, size = batcher.samples, batcher.samples.reach, _frame_bytes(batcher)
+    rows = next(samples.episodes.rows().chunks(_PROBED_ROWS))[1]
+    apart = max(len(rows) / np.count_nonzero(camera.cheap_starts(rows)) for camera in batcher.encoded)
+    each = (reach.rows + (apart - 1) / 2) * (1 - room / size)
+    in_blocks = len(samples.episodes.rows()) / len(samples)
+    if each >= _SEVERAL_TIMES * in_blocks and each >= _SEVERAL_TIMES and not reach.elsewhere:
+        warn(
+            f"The decoded frames take {size_text(size)}, which is more than the cache holds. So the loader decodes "
+            f'about {each:.0f} for each sample, where order="blocks" would decode each frame once an epoch.'
+        )
 
 
 class Supply(ABC):
     dataset: EpisodeDataset | None = None
-    weights: Weights | None = None
     sample_by = "step"
     fingerprint: str
     shuffle: bool
@@ -122,47 +124,133 @@ class Supply(ABC):
     def is_held_out(self) -> bool: ...
 
     @property
+    @abstractmethod
+    def form(self) -> tuple[TorchNormalizer, Aliases]: ...
+
+    @property
     def samples(self) -> tuple[int, int]:
         """The samples in an epoch, and in one rank's batch."""
         return self.size, self.batch_size
 
-    @abstractmethod
-    def maker(self, schedule: Schedule) -> BatchMaker: ...
+    @property
+    def decodes(self) -> bool:
+        return False
 
-    def set_weights(self, weights: Weights) -> None:
+    @property
+    def current_weights(self) -> Weights | None:
+        return None
+
+    @property
+    def order_settings(self) -> dict[str, Any]:
+        """What else a saved state must share with this loader."""
+        return {}
+
+    def check(self, schedule: Schedule) -> None:
+        """Refuse what cannot be done with this many ranks."""
+        return
+
+    @abstractmethod
+    def maker(self, schedule: Schedule, mover: Mover) -> BatchMaker: ...
+
+    def set_weights(self, values: Any, index: Any = None) -> None:
         raise OptionError("Ready-made shards cannot be sampled by weight. Make them with --compact.")
 
 
 class _Samples(Supply):
-    def __init__(
-        self, data: EpisodeDataset, batch_size: int | None, shuffle: bool, weights: Any, sample_by: str, shares: Shares
-    ) -> None:
+    _pool: int | None = None  # for the order "blocks"
+    _cache: int | None = None
+    _caches: tuple[int, Caches] | None = None  # with the process that they belong to
+    _has_advised = False
+
+    def __init__(self, data: EpisodeDataset, batch_size: int | None, drawing: Drawing) -> None:
         if overrides_getitem(data):
             raise OptionError(
                 f"A Loader makes whole batches, so it would never call {type(data).__name__}.__getitem__. Move that "
                 "code into Loader(transform=...), or use a torch DataLoader."
             )
-        batcher = batcher_of(data)
+        batcher, sample_by = batcher_of(data), drawing.sample_by
         self.dataset = self._data = data
-        self.fingerprint, self.size = batcher.fingerprint, len(data)
-        self.shuffle = shuffle
+        self.fingerprint, self.size, self.shuffle = batcher.fingerprint, len(data), drawing.shuffle
         default = batcher.dataset.store.batches.batch_size
         self.batch_size = default if batch_size is None else whole("batch_size", batch_size, 1)
-        self.weights = None if weights is None else Weights(weights, self.size)
+        weights = None if drawing.weights is None else Weights(drawing.weights, self.size)
         counts = batcher.samples.ranges.counts if sample_by == "episode" else None
-        groups = None if sample_by in _ORDERS else Groups(batcher.samples, sample_by, shares)
+        groups = None if sample_by in _BY_PLACE else Groups(batcher.samples, sample_by, drawing.shares)
         self.sample_by = groups.identity if groups else sample_by
-        self._order = Order(self.size, shuffle, self.weights, counts, groups)
+        self._order = Order(self.size, self.shuffle, weights, counts, groups)
+        self._cache = None if drawing.cache is None else _size("cache", drawing.cache)
+        if drawing.order == "blocks":
+            self._pool = _size("pool", drawing.pool)
+            by_episode = None if counts is None else Shares(np.arange(len(counts)), (counts > 0).astype(float))
+            self._shares = groups.shares if groups else by_episode
 
     @property
     def is_held_out(self) -> bool:
         return batcher_of(self._data).split == "val"
 
-    def maker(self, schedule: Schedule) -> BatchMaker:
-        return FromSamples(batcher_of(self._data), self._order, schedule)
+    @property
+    def form(self) -> tuple[TorchNormalizer, Aliases]:
+        return batcher_of(self._data).normalizer, batcher_of(self._data).aliases
 
-    def set_weights(self, weights: Weights) -> None:
-        self.weights = self._order.weights = weights
+    @property
+    def decodes(self) -> bool:
+        return bool(batcher_of(self._data).encoded)
+
+    @property
+    def current_weights(self) -> Weights | None:
+        return self._order.weights
+
+    @cached_property
+    def _blocks(self) -> Blocks | None:
+        return Blocks(batcher_of(self._data).samples, self._pool, self._shares) if self._pool else None
+
+    @property
+    def order_settings(self) -> dict[str, Any]:
+        return {"order": "blocks", "pool": self._pool, "blocks": self._blocks.identity} if self._blocks else {}
+
+    def check(self, schedule: Schedule) -> None:
+        if self._blocks:
+            self._blocks.check(schedule.global_batch)
+            _check_memory("pool", self._blocks.size * self.decodes, schedule.world_size)
+
+    def _room(self) -> int:
+        if self._cache is not None:
+            return self._cache
+        size = int(memory() / _CACHE_SHARE / local_ranks())
+        return size if size * _WORTH_CACHING >= _frame_bytes(batcher_of(self._data)) else 0
+
+    def _own_caches(self) -> Caches:
+        """A forked child begins anew, since it has none of the threads that were decoding."""
+        if self._caches is None or self._caches[0] != os.getpid():
+            batcher, size = batcher_of(self._data), self._room()
+            room = _shared_room(os.getpid(), size) if self._cache is None else Room(size)
+            cameras = batcher.encoded if size else []
+            self._caches = os.getpid(), {camera: FrameCache(camera, batcher.samples, room) for camera in cameras}
+        return self._caches[1]
+
+    def _advise(self, schedule: Schedule) -> None:
+        if self._blocks and (pool := self._blocks.pool_for_own_lanes(schedule.global_batch, schedule.world_size)):
+            warn(
+                f"The pool holds too few blocks to give each of {schedule.world_size} ranks its own, so several decode "
+                f'the same. With pool="{size_option(pool)}" each block is decoded once.'
+            )
+        elif not self._blocks and not self._order.weights:
+            _advise_blocks(batcher_of(self._data), self._room())
+
+    def maker(self, schedule: Schedule, mover: Mover) -> BatchMaker:
+        if self.decodes and self.shuffle and not schedule.rank and not self._has_advised:
+            self._has_advised = True
+            self._advise(schedule)
+        batcher, rest = batcher_of(self._data), (schedule, self._own_caches(), mover.buffers, not mover.is_cpu)
+        if self._blocks:
+            return FromBlocks(batcher, BlockOrder(self._blocks, schedule.global_batch, self.shuffle), *rest)
+        return FromSamples(batcher, self._order, *rest)
+
+    def set_weights(self, values: Any, index: Any = None) -> None:
+        self._order.set_weights(values, index)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_caches", "_blocks")}
 
 
 class _Batches(Supply):
@@ -180,39 +268,30 @@ class _Batches(Supply):
         return self._shards.files == self._shards.manifest.shards.get("val")
 
     @property
+    def form(self) -> tuple[TorchNormalizer, Aliases]:
+        return self._shards.normalizer, self._shards.recipe.aliases
+
+    @property
     def samples(self) -> tuple[int, int]:
         return sum(file.samples for file in self._shards.files), self._shards.manifest.batches.batch_size
 
-    def maker(self, schedule: Schedule) -> BatchMaker:
-        return FromReadyMade(self._shards, self._counts, self.shuffle, schedule)
+    def maker(self, schedule: Schedule, mover: Mover) -> BatchMaker:
+        return FromReadyMade(self._shards, self._counts, self.shuffle, schedule, mover.buffers or Buffers())
 
 
 def open_supply(
-    data: EpisodeDataset | StrPath,
-    opening: dict[str, Any],
-    batch_size: int | None,
-    shuffle: bool,
-    drop_last: bool,
-    weights: Any,
-    sample_by: str,
-    shares: Shares,
+    data: EpisodeDataset | StrPath, opening: dict[str, Any], batch_size: int | None, drop_last: bool, drawing: Drawing
 ) -> Supply:
     """`opening` has the arguments for an EpisodeDataset that were given."""
-    if not isinstance(sample_by, str):
-        raise OptionError(f'sample_by is "step", "episode" or the name of a column, not {sample_by!r}.')
-    if shares is not None and sample_by in _ORDERS:
-        raise OptionError('shares needs a column to sample by, such as sample_by="source".')
-    by_group = sample_by != "step"
-    if (weights is not None) + by_group + (not shuffle) > 1:
-        raise OptionError("weights, sample_by and shuffle=False each decide the order. Give only one.")
     if isinstance(data, EpisodeDataset):
         if opening:
             raise OptionError(f"Give {next(iter(opening))} to the EpisodeDataset, not to a Loader that is handed one.")
-        return _Samples(data, batch_size, shuffle, weights, sample_by, shares)
+        return _Samples(data, batch_size, drawing)
     path = as_path("data, unless it is an EpisodeDataset,", data)
     if not isinstance(manifest := read_manifest(path), ReadyMadeManifest):
-        return _Samples(EpisodeDataset(path, **opening), batch_size, shuffle, weights, sample_by, shares)
+        return _Samples(EpisodeDataset(path, **opening), batch_size, drawing)
     split = opening.pop("split", "train")
     shards = ReadyMade(ListedFiles(path, manifest.files), manifest, split)
-    shards.check({**opening, "batch_size": batch_size, "weights": weights, "sample_by": by_group or None})
-    return _Batches(shards, split, shuffle, drop_last)
+    others = {"sample_by": drawing.sample_by != "step" or None, "order": drawing.order != "global" or None}
+    shards.check({**opening, "batch_size": batch_size, "weights": drawing.weights, **others})
+    return _Batches(shards, split, drawing.shuffle, drop_last)

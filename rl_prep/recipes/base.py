@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self, TypedDict
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypedDict
 
 import msgspec
 import numpy as np
@@ -179,6 +179,19 @@ class Recipe(Options, ABC):
         )
 
 
+class Reach(NamedTuple):
+    """Which rows a sample observes, counted from its own. They end with its episode."""
+
+    before: int = 0
+    after: int = 0
+    rows: int = 1  # how many of those
+    elsewhere: str = ""  # what reads other episodes too, and the remedy
+
+    @classmethod
+    def of(cls, offsets: Array) -> "Reach":
+        return cls(-int(offsets.min()), int(offsets.max()), len(np.unique(offsets)))
+
+
 class Samples(ABC):
     """Samples are numbered in the order of their rows."""
 
@@ -187,6 +200,7 @@ class Samples(ABC):
     calls_user = False  # whether planning or finishing a batch runs the user's functions
     draws = False  # whether a plan depends on its draws
     plans_ahead = True  # whether one plan may serve many batches
+    reach = Reach()  # it only decides what is decoded early, so no batch depends on it
 
     def __init__(
         self, recipe: Recipe, split: Split, also_observed: Iterable[str] = (), usual_obs: Sequence[str] = ()
@@ -233,6 +247,18 @@ class Samples(ABC):
     def locate(self, index: Array) -> tuple[Array, Array]:
         """The episode (as a place in `self.episodes`) and the row of each sample."""
         return self.ranges.locate(index)
+
+    def span(self, index: Array) -> tuple[Array, Array]:
+        """Where the rows in each sample's reach start and stop."""
+        episodes, rows = self.locate(index)
+        starts = np.maximum(rows - self.reach.before, self.episodes.starts.take(episodes))
+        return starts, np.minimum(rows + self.reach.after + 1, self.episodes.stops.take(episodes))
+
+    def rows_in_reach(self, first: int, stop: int) -> Array:
+        """Those of some consecutive samples, each once and in order."""
+        starts, stops = self.span(np.arange(first, stop))
+        starts[1:] = np.maximum(starts[1:], stops[:-1])
+        return Ranges(starts, stops - starts).numbers()
 
     def plan(self, index: Array, draws: Draws) -> Plan:
         episodes, rows = self.locate(index)

@@ -24,7 +24,7 @@ from rl_prep.core.options import option
 from rl_prep.core.plans import Keys, Plan, Read, around
 from rl_prep.core.ranges import Ranges
 from rl_prep.core.streams import Stream
-from rl_prep.recipes.base import Decisions, Recipe, Samples, Split, some_of
+from rl_prep.recipes.base import Decisions, Reach, Recipe, Samples, Split, some_of
 from rl_prep.recipes.cards import Card, Panel, Sample, Table, place, under
 from rl_prep.recipes.chunk_actions import (
     Pairs,
@@ -193,6 +193,7 @@ class ChunkSamples(Samples):
         self._stops = np.minimum(episodes.stops, episodes.action_stops - shifts)
         self._choose_rows(split.name)
         self._seen = np.arange(1 - recipe.history, 1) * recipe.stride
+        self.reach = Reach.of(self._seen)
         self._acted = np.arange(recipe.start, recipe.start + recipe.horizon) * recipe.stride
 
     def _relative_to(self, state: str | None, split: Split) -> Relative:

@@ -15,7 +15,7 @@ from rl_prep.core.messages import count, listing, shell_word
 from rl_prep.core.options import option
 from rl_prep.core.plans import Keys, Plan, around
 from rl_prep.core.ranges import Ranges
-from rl_prep.recipes.base import Decisions, Recipe, Samples, Split, some_of
+from rl_prep.recipes.base import Decisions, Reach, Recipe, Samples, Split, some_of
 from rl_prep.recipes.cards import Card, Panel, Sample, Table, at_slot, place, signals, slots_card, under
 from rl_prep.recipes.labels import Timeline, class_counts, classes, evened
 
@@ -110,7 +110,8 @@ class CriticSamples(Samples):
 
     def __init__(self, recipe: Critic, split: Split) -> None:
         super().__init__(recipe, split)
-        self._recipe = recipe
+        self._recipe, self._offsets = recipe, np.arange(-recipe.context, 1) * recipe.stride
+        self.reach = Reach.of(self._offsets)
         self._rows, self.labels = (split.saved["rows"], split.saved["labels"]) if split.saved else self._choose(split)
         firsts = self._rows.searchsorted(self.episodes.starts)
         self.ranges = Ranges(firsts, self._rows.searchsorted(self.episodes.stops) - firsts)
@@ -209,6 +210,5 @@ class ContextSamples(CriticSamples):
     keys = (*CriticSamples.keys, "valid")
 
     def _seen(self, episodes: Array, rows: Array) -> Keys:
-        offsets = np.arange(-self._recipe.context, 1) * self._recipe.stride
-        slots, valid = around(rows, offsets, self.episodes.starts[episodes], self.episodes.stops[episodes])
+        slots, valid = around(rows, self._offsets, self.episodes.starts[episodes], self.episodes.stops[episodes])
         return {**self.observe_by_type(slots), "valid": valid}

@@ -16,7 +16,7 @@ from rl_prep.core.errors import OptionError
 from rl_prep.core.messages import listing
 from rl_prep.core.options import StrPath, as_path, option
 from rl_prep.core.plans import Finish, Keys, Plan, Read
-from rl_prep.recipes.base import Samples, Split, observation, observations, stream_key
+from rl_prep.recipes.base import Reach, Samples, Split, observation, observations, stream_key
 from rl_prep.recipes.cards import Panel, Sample, Table, under
 from rl_prep.recipes.goal_source import KINDS, Drawn, GoalDraw, GoalSampler, GoalSource, parse_mix, whole_mix
 from rl_prep.recipes.transitions import StepRecipe, StepSamples
@@ -143,7 +143,7 @@ class GoalSamples(StepSamples):
         self.calls_user = bool(recipe.reward_fn or recipe.goal_sampler)
         self.plans_ahead = not self.calls_user
         self._goals = self._source(split, shares, needed, "goal", "--mix")
-        self._actor_goals = None
+        self._actor_goals, self.reach = None, self._reach(shares, needed)
         if recipe.actor_shares:
             self._actor_goals = self._source(split, recipe.actor_shares, self._shown, "actor goal", "--actor-mix")
             recipe.check_free(self._goal_keys("actor_goals"), "--actor-mix")
@@ -151,6 +151,16 @@ class GoalSamples(StepSamples):
             recipe.check_free([*self._goal_keys("low_goals"), *self._goal_keys("subgoals")], "--subgoal-steps")
             if not recipe.actor_shares:
                 self.warnings.append("Without --actor-mix, subgoals equal low_goals. Add --actor-mix future=1.")
+
+    def _reach(self, shares: Mapping[str, float], needed: list[str]) -> Reach:
+        recipe, after, goals = self._recipe, 1, 0
+        if any(name in self.set.cameras for name in needed):
+            is_far = {"future", "final", "geometric"} & {*shares, *recipe.actor_shares}
+            after = int(self.episodes.lengths.max()) if is_far else min(recipe.subgoal_steps or 1, self.set.rows)
+            goals = 1 + bool(recipe.actor_shares) + 2 * bool(recipe.subgoal_steps)
+        flags = [flag for flag, mix in (("--mix", shares), ("--actor-mix", recipe.actor_shares)) if "random" in mix]
+        elsewhere = f"`random` goals. Leave that kind out, as in {flags[0]} future=1" if flags else ""
+        return Reach(recipe.stack - 1, after, recipe.stack * (1 + goals) + 1, elsewhere)
 
     def _source(
         self, split: Split, shares: Mapping[str, float], needed: list[str], purpose: str, flag: str

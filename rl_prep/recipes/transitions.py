@@ -16,7 +16,7 @@ from rl_prep.core.options import option
 from rl_prep.core.plans import Keys, Plan
 from rl_prep.core.ranges import Ranges
 from rl_prep.core.streams import PADDING
-from rl_prep.recipes.base import Decisions, Recipe, Samples, Split
+from rl_prep.recipes.base import Decisions, Reach, Recipe, Samples, Split
 from rl_prep.recipes.cards import Card, Panel, Sample, Table, numbers, place, signals, stack_panels, under, unstacked
 from rl_prep.recipes.edge_steps import hold_most_rewards, lacks_first_state, lacks_last_state
 
@@ -154,20 +154,21 @@ class StepSamples(Samples):
 class TransitionSamples(StepSamples):
     def __init__(self, recipe: Transitions, split: Split) -> None:
         super().__init__(recipe, split, needs_next=False)
-        self._reach = min(recipe.n_step, int(self.ranges.counts.max()))
-        self._powers = recipe.gamma ** np.arange(self._reach + 1)
+        self._steps = min(recipe.n_step, int(self.ranges.counts.max()))
+        self.reach = Reach.of(np.append(self._stack_offsets, self._stack_offsets + self._steps))
+        self._powers = recipe.gamma ** np.arange(self._steps + 1)
 
     def plan_rows(self, index: Array, episodes: Array, rows: Array, draws: Draws) -> Plan:
-        reach = np.minimum(self._stops.take(episodes) - rows, self._reach)
+        reach = np.minimum(self._stops.take(episodes) - rows, self._steps)
         first = rows + self.episodes.action_shifts.take(episodes)
         if flag := self.set.roles.get("terminal"):  # a sum stops at a terminal step, although the episode goes on
-            for ahead in reversed(range(self._reach)):
+            for ahead in reversed(range(self._steps)):
                 ends = self.column(flag, np.where(ahead < reach, first + ahead, PADDING), dtype=np.bool_).values
                 reach[ends] = ahead + 1
         keys = self.transition(episodes, rows, rows + reach, self._powers.take(reach))
         if reward := self.set.roles.get("reward"):
             total = np.zeros(len(rows))
-            for ahead in range(self._reach):
+            for ahead in range(self._steps):
                 reward_rows = np.where(ahead < reach, first + ahead, PADDING)
                 total += self._powers[ahead] * self.column(reward, reward_rows, dtype=np.float64).values
             keys["rewards"] = total.astype(np.float32)

@@ -20,7 +20,7 @@ from rl_prep.core.options import choice, option
 from rl_prep.core.plans import Aliases, Plan, around
 from rl_prep.core.ranges import Ranges
 from rl_prep.core.streams import PADDING
-from rl_prep.recipes.base import Decisions, Recipe, Samples, Split, some_of
+from rl_prep.recipes.base import Decisions, Reach, Recipe, Samples, Split, some_of
 from rl_prep.recipes.cards import Card, Sample, at_slot, signals, slots_card
 from rl_prep.recipes.edge_steps import hold_most_rewards, lacks_first_state, lacks_last_state
 from rl_prep.recipes.window_extras import EXTRAS, Extras, captions
@@ -92,6 +92,7 @@ class WindowSamples(Samples):
         super().__init__(recipe, split)
         self._recipe = recipe
         self._offsets = np.arange(-recipe.context, 1) * recipe.stride
+        self.reach = Reach.of(self._offsets)
         self._action, self._reward = self.set.roles.get("action"), self.set.roles.get("reward")
         self._sums_rewards = recipe.join_steps or recipe.decisions.get("rewards") == "summed"
         self._discrete = self._action is not None and self.set.columns[self._action].dtype.kind != "f"

@@ -16,7 +16,7 @@ from rl_prep.disk.specs import CameraSpec
 from rl_prep.disk.workspace import SCRATCH, replacing
 from rl_prep.jobs.engine import Engine
 from rl_prep.jobs.job import Job
-from rl_prep.loading.supply import FromSamples
+from rl_prep.loading.makers import FromSamples
 from rl_prep.sets.dataset import Dataset
 from rl_prep.shards.decoding import decode_cameras
 from rl_prep.shards.request import Request

@@ -22,9 +22,9 @@ from rl_prep.disk.workspace import Workspace
 from rl_prep.jobs.engine import Engine
 from rl_prep.jobs.job import Job, Task
 from rl_prep.loading.batcher import TEXT, Batcher, is_texts
+from rl_prep.loading.makers import FromSamples
 from rl_prep.loading.order import Order
 from rl_prep.loading.schedule import Schedule
-from rl_prep.loading.supply import FromSamples
 from rl_prep.recipes.base import Samples
 from rl_prep.sets.dataset import Dataset
 from rl_prep.shards.compact import compact_size
@@ -68,7 +68,7 @@ def _empty(size: int, spec: KeySpec) -> object:
 
 def _template(maker: FromSamples, keys: dict[str, KeySpec], number: int, size: int) -> dict[str, object]:
     """A batch with empty tensors. Its texts are real, because torch saves them ahead of the tensors' bytes."""
-    batch = convert(keys, partial(_empty, size), maker.aliases)
+    batch = convert(keys, partial(_empty, size), maker.batcher.aliases)
     if not any(spec.dtype == TEXT for spec in keys.values()):
         return batch
     plan = maker.plan(0, maker.schedule.positions(number, 1))

@@ -1,5 +1,6 @@
 """The executor and its kernel, against NumPy and torch."""
 
+import gc
 import json
 import os
 import shutil
@@ -14,13 +15,14 @@ from episodes import ROOT, everything
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl_prep import RlPrepError, Windows, shard
+from rl_prep import EpisodeDataset, RlPrepError, Windows, shard
 from rl_prep.batches import kernel
 from rl_prep.batches.executor import Executor
 from rl_prep.core import compiled
 from rl_prep.core.options import DTYPES, NORMALIZATIONS
 from rl_prep.core.plans import Crop, Plan, Read
 from rl_prep.core.streams import InMemory
+from rl_prep.disk import folder as folders
 from rl_prep.disk.manifest import read_manifest, seal
 from rl_prep.loading.batcher import TorchNormalizer
 from rl_prep.sets.dataset import open_dataset
@@ -105,3 +107,16 @@ def test_it_works_where_nothing_can_be_cached(store, tmp_path):
     )
     assert json.loads(output) == pytest.approx([-1] * 9 + [30 / 127.5 - 1])
     assert not list(tmp_path.rglob("*.nbi"))
+
+
+def test_maps_beyond_the_limit_cost_only_their_own_files(store, tmp_path, monkeypatch):
+    shards = shard(store, tmp_path / "shards", compact=True, shard_size=1)
+    expected, mapped, real = everything(store)["pixel_values"], [], folders.map_file
+    data = EpisodeDataset(shards, dtype="uint8")
+    files = data._batcher.samples.set.cameras["image"].files
+    gc.collect()
+    monkeypatch.setattr(folders, "MOST_MAPS", len(folders._kept) + files - 2)
+    data[:]
+    monkeypatch.setattr(folders, "map_file", lambda path: mapped.append(path) or real(path))
+    assert torch.equal(data[:]["pixel_values"], expected)
+    assert files > 4 and 2 <= len({path for path in mapped if path.suffix == ".pt"}) <= 4

@@ -46,7 +46,7 @@ def check_epoch(loader):
 
 
 def test_each_video_is_opened_once_and_closed_with_its_dataset(videos, opened):
-    loader = Loader(videos, 8, dtype="uint8", workers=0)
+    loader = Loader(videos, 8, dtype="uint8", workers=0, cache=0)
     check_epoch(loader), check_epoch(loader)
     assert len(opened) == len(set(opened)) == open_videos(videos) == 6
     del loader
@@ -74,14 +74,14 @@ def test_the_pool_keeps_within_its_bounds(videos, monkeypatch, bound, value):
     ids=lambda recipe: recipe.name,
 )
 def test_no_frame_is_decoded_twice_for_one_batch(videos, decoded, recipe):
-    for _ in Loader(EpisodeDataset(videos, recipe, episodes=[0, 1]), 6, workers=0):
+    for _ in Loader(EpisodeDataset(videos, recipe, episodes=[0, 1]), 6, workers=0, cache=0):
         assert set(decoded.values()) == {1}
         decoded.clear()
 
 
 def test_batches_in_order_go_on_where_the_last_one_stopped(videos, decoded):
     data = EpisodeDataset(videos, Windows(context=0), episodes=[0, 1], dtype="uint8")
-    check_epoch(Loader(data, 2, shuffle=False, workers=0))
+    check_epoch(Loader(data, 2, shuffle=False, workers=0, cache=0))
     assert list(decoded.values()) == [1] * 18
 
 

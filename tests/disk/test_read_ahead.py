@@ -132,12 +132,15 @@ def test_large_columns_and_ready_made_batches_are_asked_for(store, tmp_path, ask
 
 
 def test_the_loader_asks_before_it_gets_there(tmp_path, asked, busy_disk):
+    """When the first batch is taken, two have been made, and the disk has been asked three batches ahead of each."""
     store = fetch(write_gamengen(tmp_path, make_episodes([30])), tmp_path / "store")
-    loader = Loader(EpisodeDataset(store, SINGLE), 1, shuffle=False, workers=1)
+    loader = Loader(EpisodeDataset(store, SINGLE), 1, shuffle=False, workers=1, cache=0)
     asked.clear()
-    list(loader)
+    next(batches := iter(loader))
+    for pool in batches._pools:
+        pool.submit(int).result()
     steps = [[encode(frame(0, 1 + step)) for step in range(30)].index(call[0]) for call in asked]
-    assert steps[:6] == [0, 3, 1, 4, 2, 5]
+    assert sorted(steps) == [0, 1, 3, 4]
 
 
 def test_asking_changes_no_batch(store, tmp_path, monkeypatch):

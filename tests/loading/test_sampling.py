@@ -17,7 +17,9 @@ from rl_prep import (
     drop_context,
     noise_negatives,
 )
-from rl_prep.core.draws import Permutation
+from rl_prep.core.draws import Draws, Permutation
+from rl_prep.loading.makers import FromSamples
+from rl_prep.loading.order import Weights
 
 
 @pytest.mark.parametrize("size", [1, 2, 4096, 4097, 8191, 8192, 100_003])
@@ -107,3 +109,27 @@ def test_negatives_are_mixed_from_frames_of_the_batch():
 def test_augmentations_refuse_bytes(augment):
     with pytest.raises(RlPrepError, match="uint8"):
         augment({"pixel_values": torch.zeros(1, 2, 3, 4, 4, dtype=torch.uint8)})
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 1000, 4097])
+def test_weighted_draws_are_those_of_a_running_sum_whatever_the_updates(size):
+    rng = np.random.default_rng(size)
+    values = rng.random(size) + 0.1
+    weights, draws = Weights(values), Draws(5, 0, np.arange(5000))
+    for scale in (1, 0, 1e-3, 1e250, 1e-250):
+        index = rng.integers(size, size=size // 3)
+        values[index] = new = rng.random(len(index)) * scale
+        weights.update(new, index)
+        sums = np.cumsum(values)
+        assert np.array_equal(weights.draw(draws), sums.searchsorted(draws.uniform("weighted") * sums[-1], "right"))
+        assert np.array_equal(weights.values, values)
+
+
+def test_updating_the_weights_after_each_batch_wastes_no_batches(store, monkeypatch):
+    made, real = [], FromSamples._make
+    monkeypatch.setattr(FromSamples, "_make", lambda maker, *group: made.append(group[-1]) or real(maker, *group))
+    data = EpisodeDataset(store, resize=2)
+    loader = Loader(data, 4, weights=np.ones(len(data)), infinite=True, workers=4)
+    for batch in islice(loader, 50):
+        loader.update_weights(batch["index"] + 1.0, batch["index"])
+    assert sum(made) <= 52
