@@ -142,7 +142,7 @@ class Jumps:
 
     def _at_bounds(self, among: Array) -> Array:
         """The jumps from the ends of some of these pairs of neighbours to the starts."""
-        before, after = (own[self._affordable(among, _MOST_PLACES)] for own in self._neighbours)
+        before, after = np.take(self._neighbours, self._affordable(among, _MOST_PLACES), 1)
         return self._between(self._episodes.stops[before] - 1, self._episodes.starts[after])
 
     def _ids_at(self, rows: Array) -> list[int]:

@@ -4,9 +4,9 @@ import json
 
 import numpy as np
 import pytest
-from episodes import encode, everything, frame, read_off, refused, run
+from episodes import encode, everything, frame, make_episodes, read_off, refused, run
 from walks import end_to_end, fetch_and_answer, make_walks, transitions_of, true_transitions, with_late_resets
-from writers import save_arrays, save_table
+from writers import save_arrays, save_table, write_video
 from writers_webdataset import save_tar
 
 import rl_prep
@@ -281,3 +281,13 @@ def test_noisy_columns_do_not_hide_the_resets_where_no_state_is_named(get):
     columns = dict(zip(("x", "y", "steering", "throttle"), [*steps["obs"].T, *steps["action"].T], strict=True))
     with refused(RlPrepError, match="--column episode=run"):
         get(columns | {"run": steps["run"]}, "log.parquet")
+
+
+@pytest.mark.parametrize("pixels", [100_000, 600_000, 1_200_000, 1_500_000])
+def test_bounds_are_tested_on_as_many_videos_as_the_time_allows(pixels, tmp_path, monkeypatch):
+    monkeypatch.setattr("rl_prep.sets.jumps._MOST_PIXELS", pixels)
+    source = tmp_path / "source"
+    for episode in make_episodes([6] * 12):
+        write_video(source / f"run_{episode.id}.mp4", episode.frames)
+        save_table(source / f"run_{episode.id}.parquet", [{"action": action} for action in episode.actions])
+    assert everything(fetch(source, tmp_path / "store"))["episode"].unique().tolist() == list(range(12))
