@@ -12,7 +12,6 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-import pyarrow.parquet as pq
 import torch
 
 import rl_prep
@@ -33,12 +32,7 @@ class Cold:
 
     def _many_frames(self, frames):
         """A store of the recorded JPEGs, repeated."""
-        tables = [pq.read_table(path) for path in sorted((self.work / "doom").iterdir())]
-        (source := self.work / "repeated").mkdir()
-        while frames > 0:
-            table = tables[(number := len(os.listdir(source))) % len(tables)].slice(0, frames)
-            pq.write_table(table.set_column(0, "episode_id", [[number] * len(table)]), source / f"{number}.parquet")
-            frames -= len(table)
+        source = inputs.repeat_jpegs(self.work / "doom", self.work / "repeated", frames)
         store = rl_prep.fetch(source, self.work / "cold-store")
         remove(source)
         return store
@@ -67,7 +61,7 @@ class Cold:
     def _loader(self, name):
         recipe = rl_prep.Windows(context=0, obs="z" if name == "latents" else ())
         data = rl_prep.EpisodeDataset(self.work / "cold", recipe, dtype="uint8")
-        return rl_prep.Loader(data, BATCHES[name], rank=0, world_size=RANKS, drop_last=True)
+        return rl_prep.Loader(data, BATCHES[name], rank=0, world_size=RANKS, drop_last=True, cache=0)
 
     @cache  # noqa: B019
     def _ranges(self, name):

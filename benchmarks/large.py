@@ -1,4 +1,4 @@
-"""The parts of the speed benchmark for large sets: a cold disk, and robot video. Each has sides of its own."""
+"""The parts of the speed benchmark for large sets. Each has sides of its own."""
 
 import sys
 from contextlib import closing
@@ -23,6 +23,44 @@ def cold(work, ours, limits, peers, measure):
         side("clear")
 
 
+def decoding(work, ours, limits, peers, measure):
+    with closing(Side(sys.executable, "decoding", work)) as side:
+        side("prepare")
+        pool, added = side("memory")
+        yield "A set ten times the pool: MB of memory added", added, "the pool", pool, None
+        video = [(side, "bare", threads) for threads in (1, CORES)]
+        for kind, bare, count, target in (("H.264", video, 10, 0.7), ("JPEG", [(limits, "decode_jpeg")], 100, 0.65)):
+            rates = measure(
+                {
+                    "bare": bare,
+                    "blocks": [(side, "blocks", kind)],
+                    "uncached": [(side, "uncached", kind, count)],
+                    "first": [(side, "first_epoch", kind)],
+                    "later": [(side, "later_epochs", None)],
+                    "compact": [(side, "later_epochs", "compact")],
+                }
+            )
+            against = "bare decoding in order", rates["bare"]
+            yield f"Windows from {kind}, in blocks", rates["blocks"], *against, target
+            yield f"Windows from {kind}, global, no cache", rates["uncached"], *against, None
+            yield f"Windows from {kind}, first epoch", rates["first"], *against, 0.6
+            yield f"Windows from {kind}, later epochs", rates["later"], "compact shards", rates["compact"], 0.8
+        blocks, shuffled = side("episodes_in_a_batch")
+        yield "Episodes in a batch of 256, in blocks", blocks, "the global order", shuffled, round(150 / 240, 3)
+        side("clear")
+
+
+def cliffs(work, ours, limits, peers, measure):
+    ours("prepare_states")
+    with closing(Side(sys.executable, "decoding", work)) as side:
+        rates = measure({"updated": [(side, "prioritized", True)], "fixed": [(side, "prioritized", False)]})
+        yield "Weights updated after each batch", rates["updated"], "fixed weights", rates["fixed"], round(1 / 3, 3)
+        side("prepare_files", counts := (2000, 20_000))
+        rates = measure({f"{count} files": [(side, "load_files", count)] for count in counts})
+        yield "Frames in 20,000 files", rates["20000 files"], "in 2,000", rates["2000 files"], 0.8
+        side("clear")
+
+
 def _from_video(ours, peers, measure):
     workers = (0, CORES, 2 * CORES)
     rates = measure(
@@ -44,7 +82,7 @@ def _ten_epochs(work, preparing, loading):
     ways = {
         "rl-prep, raw shards": ("robot-raw", ["fetch", "shard raw"]),
         "rl-prep, JPEG shards": ("robot-jpeg", ["fetch", "shard jpeg"]),
-        "rl-prep, from the video": ("robot-store", ["fetch"]),
+        **{f"rl-prep, video, {way}": ("robot-store", ["fetch"]) for way in ("cached", "in blocks", "no cache")},
         "LeRobot, torchcodec": ("robot", []),
         "LeRobot, Lance": ("lance", ["lance"]),
         "stable-worldmodel, HDF5": ("worldmodel-hdf5", ["worldmodel hdf5"]),
@@ -74,13 +112,19 @@ def _resized(work, ours, peers, measure):
             "rl-prep, raw shards": [(ours, "load", "robot-raw", None, 600)],
             "rl-prep, JPEG shards": [(ours, "load", "robot-jpeg", None, 48)],
             "bare JPEG": [(ours, "decode_jpeg")],
-            "rl-prep, from the video": [(ours, "load", "robot-store", SIDE, 10)],
+            "rl-prep, video, cached": [(ours, "cached", SIDE, EPOCHS)],
+            "rl-prep, video, in blocks": [(ours, "blocks", SIDE)],
+            "bare video": [(ours, "decode_video", CORES)],
+            "rl-prep, video, no cache": [(ours, "load", "robot-store", SIDE, 10)],
             "LeRobot, torchcodec": [(peers, "lerobot", "robot", "torchcodec", SIDE, count) for count in workers[1:]],
             "LeRobot, Lance": [(peers, "lerobot", "lance", "torchcodec", SIDE, count) for count in workers[:2]],
             "stable-worldmodel, HDF5": [(peers, "worldmodel", "hdf5", count) for count in workers],
             "stable-worldmodel, Lance": [(peers, "worldmodel", "lance", count) for count in workers[:2]],
         }
     )
+    blocks = f"Samples in blocks, {SIDE}x{SIDE}", loading["rl-prep, video, in blocks"]
+    yield *blocks, "bare decoding in order", max(loading["bare video"], preparing["bare"]), 0.7
+    yield *blocks, "LeRobot's fastest", max(rate for name, rate in loading.items() if "LeRobot" in name), 3
     yield "Samples from JPEG shards", loading["rl-prep, JPEG shards"], "bare decoding", loading["bare JPEG"], 0.85
     yield "Raw shards, MB", size(work / "robot-raw") / 1e6, "JPEG shards", size(work / "robot-jpeg") / 1e6, None
     _ten_epochs(work, preparing, loading)

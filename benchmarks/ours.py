@@ -87,7 +87,7 @@ class Ours:
     def load_rows(self, folder):
         """The batches that `derive` gives its function."""
         data = rl_prep.EpisodeDataset(self.work / folder, rl_prep.Windows(context=0))
-        return rate(len(data), lambda: sum(1 for _ in rl_prep.Loader(data, 64, shuffle=False)))
+        return rate(len(data), lambda: sum(1 for _ in rl_prep.Loader(data, 64, shuffle=False, cache=0)))
 
     def load_latents(self):
         if not (self.work / "latents").exists():
@@ -103,7 +103,7 @@ class Ours:
         """A new loader each time, so the page faults of mapping its files are paid each time."""
         gc.collect()
         warm(self.work / folder)
-        return batch_rate(rl_prep.Loader(self.work / folder, BATCH, dtype=dtype, infinite=True), count)
+        return batch_rate(rl_prep.Loader(self.work / folder, BATCH, dtype=dtype, infinite=True, cache=0), count)
 
     def load_to_gpu(self, dtype):
         batches = iter(rl_prep.Loader(self.work / "compact", BATCH, dtype=dtype, device="cuda", infinite=True))

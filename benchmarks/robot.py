@@ -1,5 +1,6 @@
 """rl-prep's side of the robot job: two steps of two 480x640 cameras, in shuffled batches of 32, as uint8."""
 
+import gc
 import json
 import sys
 from pathlib import Path
@@ -35,7 +36,22 @@ class Robot:
     def load(self, folder, side, count):
         warm(self.work / folder)
         data = rl_prep.EpisodeDataset(self.work / folder, CHUNKS, resize=side, dtype="uint8")
-        return batch_rate(rl_prep.Loader(data, ROBOT_BATCH, infinite=True), count, ROBOT_BATCH, lead=2)
+        return batch_rate(rl_prep.Loader(data, ROBOT_BATCH, infinite=True, cache=0), count, ROBOT_BATCH, lead=2)
+
+    def _resized(self, side):
+        gc.collect()
+        warm(self.work / "robot-store")
+        return rl_prep.EpisodeDataset(self.work / "robot-store", CHUNKS, resize=side, dtype="uint8")
+
+    def blocks(self, side):
+        """A whole epoch, with the filling of a pool that holds a quarter of the frames."""
+        pool = ROBOT_STEPS * len(CAMERAS) * 3 * side**2 // 4
+        loader = rl_prep.Loader(self._resized(side), ROBOT_BATCH, order="blocks", pool=pool, cache=0)
+        return rate(ROBOT_STEPS, lambda: sum(1 for _ in loader))
+
+    def cached(self, side, epochs):
+        loader = rl_prep.Loader(self._resized(side), ROBOT_BATCH)
+        return rate(epochs * ROBOT_STEPS, lambda: [sum(1 for _ in loader) for _ in range(epochs)])
 
     def decode_video(self, threads):
         paths = sorted((self.work / "robot").rglob("*.mp4"))

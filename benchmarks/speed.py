@@ -20,7 +20,7 @@ from benchmarks.harness import (
     remove,
     size,
 )
-from benchmarks.large import cold, robot
+from benchmarks.large import cliffs, cold, decoding, robot
 
 FRAME_BYTES = 3 * 240 * 320
 
@@ -160,7 +160,8 @@ def gpu(work, ours, limits, peers, measure):
 
 
 def main():
-    parts = {part.__name__: part for part in (loading, kernel, policies, deriving, sharding, goals, cold, robot, gpu)}
+    every = (loading, kernel, policies, deriving, sharding, goals, decoding, cliffs, cold, robot, gpu)
+    parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append")
     parser.add_argument("--without", choices=parts, action="append", default=[])

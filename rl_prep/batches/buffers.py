@@ -12,13 +12,15 @@ import numpy as np
 from rl_prep.core.arrays import Array
 
 _SMALL = 1 << 20
+_ALIGNED = 64  # so that the kernel writes whole cache lines
 _MOST_IDLE = 16  # of one size
 _SPARE_BYTES = 512 << 20  # of all the other sizes, when one has none left
 _SIZE_BITS = 4  # sizes are rounded up to this many, so that near ones share their memory
 
 
 def _plain(size: int) -> Array:
-    return np.empty(size, np.uint8)
+    memory = np.empty(size + _ALIGNED, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNED :][:size]
 
 
 class Buffers:

@@ -8,29 +8,13 @@ from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, overload
+from numba.extending import overload
 
 from rl_prep.core.arrays import Array
-from rl_prep.core.compiled import BYTE_POINTER, compiled, copy_bytes, pointer
+from rl_prep.core.compiled import CACHE_LINE, STREAMED, compiled, copy_bytes, fence, pointer, prefetch, stream_bytes
 
-_CACHE_LINE = 64
-_CHUNK = 256  # values between two rounds of prefetching
-_AHEAD = 4096  # bytes
-
-
-@intrinsic
-def _prefetch(typing: Any, address: Any) -> Any:
-    """A hint, which is harmless at any address."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        word = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [BYTE_POINTER, word, word, word])
-        call = builder.module.declare_intrinsic("llvm.prefetch", [BYTE_POINTER], kind)
-        builder.call(call, [builder.inttoptr(arguments[0], BYTE_POINTER), word(0), word(2), word(1)])
-
-    return types.void(types.int64), emit
+_CHUNK = 512  # values that are normalized between two stores to memory
 
 
 def _as_float32(value: Any, out: Any) -> Any:
@@ -62,13 +46,21 @@ def _choose_rounding(value: Any, out: Any) -> Any:
 @compiled
 def _normalize(address: int, out: Array, scale: np.float32, shift: np.float32) -> None:
     levels = numba.carray(pointer(address), len(out))
-    for start in range(0, len(out), _CHUNK):
-        # A store must first fetch its cache line. Asking early is a quarter faster than waiting for the hardware.
-        for line in range(0, _CHUNK * out.itemsize, _CACHE_LINE):
-            _prefetch(np.int64(out.ctypes.data) + start * out.itemsize + line + _AHEAD)
-        source, target = levels[start : start + _CHUNK], out[start : start + _CHUNK]
-        for place in range(len(target)):
-            target[place] = _rounded(np.float32(source[place]) * scale + shift, target)
+    for place in range(len(out)):
+        out[place] = _rounded(np.float32(levels[place]) * scale + shift, out)
+
+
+@compiled
+def _stream(address: int, coming: int, out: Array, scale: np.float32, shift: np.float32, chunk: Array) -> None:
+    """As `_normalize`, but past the caches. Meanwhile it fetches the levels at `coming`."""
+    target, start = np.int64(out.ctypes.data), 0
+    while start < len(out):
+        count = min(len(out) - start, _CHUNK - (target % CACHE_LINE) // out.itemsize)  # so that it ends with a line
+        for line in range(start, start + count, CACHE_LINE):
+            prefetch(coming + line)
+        _normalize(address + start, chunk[:count], scale, shift)
+        stream_bytes(target, np.int64(chunk.ctypes.data), count * out.itemsize)
+        target, start = target + count * out.itemsize, start + count
 
 
 @compiled
@@ -104,11 +96,17 @@ def gather_frames(
 
     `corners` is [N, 2] for a crop's top and left, or empty for whole frames. `scales` and `shifts` are float32 [C].
     """
-    plane = np.empty(out.shape[2:], np.uint8)
+    plane, chunk = np.empty(out.shape[2:], np.uint8), np.empty(_CHUNK, out.dtype)
     for frame in range(len(addresses)):
         for channel in range(out.shape[1]):
             address = addresses[frame] + channel * height * width
+            is_last = channel == out.shape[1] - 1
+            coming = addresses[min(frame + 1, len(addresses) - 1)] if is_last else address + height * width
             if len(corners):
                 _cut(address, height, width, corners[frame, 0], corners[frame, 1], plane)
                 address = np.int64(plane.ctypes.data)
-            _normalize(address, out[frame, channel].reshape(-1), scales[channel], shifts[channel])
+            if out.nbytes < STREAMED:
+                _normalize(address, out[frame, channel].reshape(-1), scales[channel], shifts[channel])
+            else:
+                _stream(address, coming, out[frame, channel].reshape(-1), scales[channel], shifts[channel], chunk)
+    fence()

@@ -24,8 +24,11 @@ from numba.extending import intrinsic
 
 from rl_prep.core.arrays import Array
 
-BYTE_POINTER = ir.IntType(8).as_pointer()
+CACHE_LINE = 64
+# An ordinary store first fetches its line from memory. From this size on, a batch would not stay in the caches anyway.
+STREAMED = 8 << 20
 
+_BYTE_POINTER, _WORD, _LINE = ir.IntType(8).as_pointer(), ir.IntType(32), ir.VectorType(ir.IntType(64), CACHE_LINE // 8)
 _PAGE, _WILL_NEED = mmap.PAGESIZE, mmap.MADV_WILLNEED
 _MOST_ADVISED = 128 << 10  # Linux cuts longer advice to the disk's largest request, which may be as small as this
 _madvise = types.ExternalFunction("madvise", types.intc(types.int64, types.int64, types.intc))
@@ -75,7 +78,7 @@ def compiled(function: Callable[..., None]) -> Any:
 @intrinsic
 def pointer(typing: Any, address: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], BYTE_POINTER)
+        return builder.inttoptr(arguments[0], _BYTE_POINTER)
 
     return types.CPointer(types.uint8)(types.int64), emit
 
@@ -83,18 +86,67 @@ def pointer(typing: Any, address: Any) -> Any:
 @intrinsic
 def copy_bytes(typing: Any, target: Any, source: Any, size: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        target, source = (builder.inttoptr(address, BYTE_POINTER) for address in arguments[:2])
+        target, source = (builder.inttoptr(address, _BYTE_POINTER) for address in arguments[:2])
         cgutils.raw_memcpy(builder, target, source, arguments[2], 1)
 
     return types.void(types.int64, types.int64, types.int64), emit
 
 
+@intrinsic
+def prefetch(typing: Any, address: Any) -> Any:
+    """A hint, which is harmless at any address."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [_BYTE_POINTER, _WORD, _WORD, _WORD])
+        call = builder.module.declare_intrinsic("llvm.prefetch", [_BYTE_POINTER], kind)
+        builder.call(call, [builder.inttoptr(arguments[0], _BYTE_POINTER), _WORD(0), _WORD(2), _WORD(1)])
+
+    return types.void(types.int64), emit
+
+
+@intrinsic
+def _stream_line(typing: Any, target: Any, source: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        target, source = (builder.inttoptr(address, _LINE.as_pointer()) for address in arguments)
+        store = builder.store(builder.load(source, align=1), target, align=CACHE_LINE)
+        store.set_metadata("nontemporal", builder.module.add_metadata([_WORD(1)]))
+
+    return types.void(types.int64, types.int64), emit
+
+
+@intrinsic
+def fence(typing: Any) -> Any:
+    """Other threads are sure to see streamed bytes only after this."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), emit
+
+
+@compiled
+def stream_bytes(target: int, source: int, size: int) -> None:
+    """Copy without fetching the target's whole lines into the caches."""
+    start = min(-target % CACHE_LINE, size)
+    stop = size - (size - start) % CACHE_LINE
+    if start:
+        copy_bytes(target, source, start)
+    for line in range(start, stop, CACHE_LINE):
+        _stream_line(target + line, source + line)
+    if stop < size:
+        copy_bytes(target + stop, source + stop, size - stop)
+
+
 @compiled
 def copy_rows(addresses: Array, out: Array) -> None:
     """Fill uint8 `out` [N, bytes] from N addresses."""
-    size = out.shape[1]
+    size, is_streamed = out.shape[1], out.size >= STREAMED and out.shape[1] >= 16 * CACHE_LINE
     for row in range(len(addresses)):
-        copy_bytes(np.int64(out.ctypes.data) + row * size, addresses[row], size)
+        if is_streamed:
+            stream_bytes(np.int64(out.ctypes.data) + row * size, addresses[row], size)
+        else:
+            copy_bytes(np.int64(out.ctypes.data) + row * size, addresses[row], size)
+    fence()
 
 
 @compiled

@@ -78,7 +78,7 @@ class FromSamples:
         return int(np.clip(min(_AHEAD_SAMPLES, _AHEAD_VALUES // values) // self.schedule.batch_size, 1, _AHEAD_BATCHES))
 
     def _batches_a_fill(self) -> int:
-        if not (self.batcher.samples.plans_ahead and all(camera in self._caches for camera in self.batcher.encoded)):
+        if not self.batcher.samples.plans_ahead:
             return 1
         reads, pixel = self.batcher.first_plan().bulk.values(), self.normalizer.carrier
         size = sum(
@@ -89,8 +89,9 @@ class FromSamples:
 
     @property
     def group(self) -> int:
-        """While frames are still being decoded, each thread takes one batch."""
-        return self._group if all(cache.is_warm for cache in self._caches.values()) else 1
+        """While batches have to decode their frames, each thread takes one."""
+        caches = map(self._caches.get, self.batcher.encoded)
+        return self._group if all(cache and cache.is_warm for cache in caches) else 1
 
     def plan(self, epoch: int, positions: Array) -> Plan:
         schedule = self.schedule
@@ -138,6 +139,10 @@ class FromBlocks(FromSamples):
     """It follows the order ahead of the batches, so that each block is decoded before it is needed, and only once."""
 
     order: BlockOrder
+
+    @property
+    def group(self) -> int:
+        return self._group
 
     def _wrapped(self, positions: Array) -> Array:
         return self.order.wrapped(positions)

@@ -21,7 +21,7 @@ from rl_prep.batches.executor import Executor
 from rl_prep.core import compiled
 from rl_prep.core.options import DTYPES, NORMALIZATIONS
 from rl_prep.core.plans import Crop, Plan, Read
-from rl_prep.core.streams import InMemory
+from rl_prep.core.streams import InMemory, addresses_in
 from rl_prep.disk import folder as folders
 from rl_prep.disk.manifest import read_manifest, seal
 from rl_prep.loading.batcher import TorchNormalizer
@@ -120,3 +120,21 @@ def test_maps_beyond_the_limit_cost_only_their_own_files(store, tmp_path, monkey
     monkeypatch.setattr(folders, "map_file", lambda path: mapped.append(path) or real(path))
     assert torch.equal(data[:]["pixel_values"], expected)
     assert files > 4 and 2 <= len({path for path in mapped if path.suffix == ".pt"}) <= 4
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "bfloat16", "float32"])
+@pytest.mark.parametrize(("size", "offset"), [((37, 41), 0), ((37, 41), 3), ((3, 5), 1), ((64, 64), 0)])
+def test_a_batch_that_is_written_past_the_caches_has_the_same_bytes(size, offset, dtype):
+    frames, normalizer = (
+        np.random.default_rng(0).integers(0, 256, (7, 3, *size), np.uint8),
+        TorchNormalizer.of("imagenet", dtype),
+    )
+    rows = np.arange(compiled.STREAMED // frames[0].size + 1) % 7
+    memory = np.zeros(offset + len(rows) * frames[0].size + 64, normalizer.carrier)
+    out, addresses = memory[offset:-64].reshape(-1, 3, *size), addresses_in(frames).values.take(rows)
+    if dtype == "uint8":
+        compiled.copy_rows(addresses, out.reshape(len(out), -1))
+    else:
+        kernel.gather_frames(addresses, *size, np.empty((0, 2), np.int64), *normalizer.line(3), out)
+    assert torch.equal(torch.from_numpy(out).view(normalizer.dtype), normalizer.apply(torch.from_numpy(frames))[rows])
+    assert not memory[:offset].any() and not memory[-64:].any()

@@ -282,7 +282,8 @@ def test_no_more_frames_are_held_than_the_pool_takes(stores, monkeypatch):
 
 
 @pytest.mark.parametrize("options", [{}, {"order": "blocks", "cache": 0}, {"order": "blocks"}])
-def test_a_damaged_frame_fails_only_the_batch_that_shows_it(options, tmp_path):
+def test_a_damaged_frame_does_not_fail_its_whole_block(options, tmp_path):
+    """Small batches are made up to eight at a time."""
     store = fetch(write_gamengen(tmp_path / "table", make_episodes([40])), tmp_path / "store")
     file = next((store / "frames/0").glob("0*"))
     data = bytearray(file.read_bytes())
@@ -290,9 +291,9 @@ def test_a_damaged_frame_fails_only_the_batch_that_shows_it(options, tmp_path):
     data[start : start + 8] = bytes(8)
     file.write_bytes(data)
     batches = iter(Loader(opened(store), 1, shuffle=False, **options))
-    assert indexes(islice(batches, 20)) == [[index] for index in range(20)]
-    with pytest.raises(RlPrepError, match="Cannot decode"):
-        next(batches)
+    assert indexes(islice(batches, 16)) == [[index] for index in range(16)]
+    with pytest.raises(RlPrepError, match="Cannot decode 'frame' at episode 0, step 20"):
+        list(islice(batches, 5))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
