@@ -7,10 +7,13 @@ touching, since it calls every page cached in a file that the user may not write
 """
 
 import ctypes
+import os
 import resource
+import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -38,6 +41,7 @@ def _reads() -> int:
 class _DiskWatch:
     def __init__(self) -> None:
         self._reads, self._busy_until = 0, 0.0
+        self.asking = threading.Lock()  # a disk serves one thread's requests faster than those of two in turns
 
     def is_busy(self) -> bool:
         if self._busy_until and (reads := _reads()) != self._reads:
@@ -60,6 +64,7 @@ class _DiskWatch:
 
 
 _watch = _DiskWatch()
+os.register_at_fork(after_in_child=partial(_DiskWatch.__init__, _watch))
 
 
 def disk_is_busy() -> bool:
@@ -91,6 +96,7 @@ class ReadAhead:
             from rl_prep.core.compiled import will_need
 
             ranges = find(rows)
-            will_need(ranges.addresses, np.ascontiguousarray(ranges.sizes))
+            with _watch.asking:
+                will_need(ranges.addresses, np.ascontiguousarray(ranges.sizes))
         else:
             self._next_probe = time.monotonic() + _PROBE_EVERY
