@@ -157,8 +157,9 @@ class Dataset:
         found: dict[str, Array] = {}
         for name in (name for name in used if name in self.set.columns):
             if (column := self.set.columns[name]).dtype.kind == "f" and not (column.derived and column.shape):
-                bad = [rows[~np.isfinite(values).all(1)] for rows, values in column_chunks(self.set, name)]
-                found |= {name: np.concatenate(bad)} if any(map(len, bad)) else {}
+                chunks = ((rows, np.isfinite(values)) for rows, values in column_chunks(self.set, name))
+                if bad := [rows[~finite.all(1)] for rows, finite in chunks if not finite.all()]:
+                    found[name] = np.concatenate(bad)
         if found:
             places = listing(f"{name!r}, first at {episodes.place(int(rows[0]))}" for name, rows in found.items())
             rows = np.concatenate(list(found.values()))
