@@ -53,7 +53,7 @@ def _normalize(address: int, out: Array, scale: np.float32, shift: np.float32) -
 @compiled
 def _stream(address: int, coming: int, out: Array, scale: np.float32, shift: np.float32, chunk: Array) -> None:
     """As `_normalize`, but past the caches. Meanwhile it fetches the levels at `coming`."""
-    target, start = np.int64(out.ctypes.data), 0
+    target, start = int(np.int64(out.ctypes.data)), 0
     while start < len(out):
         count = min(len(out) - start, _CHUNK - (target % CACHE_LINE) // out.itemsize)  # so that it ends with a line
         for line in range(start, start + count, CACHE_LINE):
