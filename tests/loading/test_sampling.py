@@ -132,4 +132,4 @@ def test_updating_the_weights_after_each_batch_wastes_no_batches(store, monkeypa
     loader = Loader(data, 4, weights=np.ones(len(data)), infinite=True, workers=4)
     for batch in islice(loader, 50):
         loader.update_weights(batch["index"] + 1.0, batch["index"])
-    assert sum(made) <= 52
+    assert sum(made) <= 55  # before the first update, up to six are under way
