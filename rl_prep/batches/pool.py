@@ -139,7 +139,7 @@ class Pool:
                 unseen.popleft()
             return item, blocks
 
-        for _ in starmap(take_in, self._opened(needs)):
+        for _ in starmap(take_in, self._opened(needs)):  # a variable here would keep blocks beyond their last batch
             while coming and (len(unseen) - coming[0][2] >= ahead or len(coming) > _MOST_BATCHES):
                 yield give_out()
         while coming:

@@ -77,7 +77,7 @@ class Blocks:
                 f'order="blocks" has only nearby rows at hand, so it cannot serve {reach.elsewhere}, or use '
                 'order="global".'
             )
-        length = max(_ROWS_A_SHARED_ROW * (reach.before + reach.after), _FEWEST_ROWS)
+        length = max(_ROWS_A_SHARED_ROW * (reach.length - 1), _FEWEST_ROWS)
         videos = [camera for name in samples.cameras if "video" in (camera := samples.set.cameras[name]).kinds]
         cuts = min([_cuts(episodes, video, length) for video in videos] or [_cuts(episodes, None, length)], key=len)
         places = episodes.stops.searchsorted(cuts, side="right")
@@ -89,7 +89,7 @@ class Blocks:
         self.counts, self.pool, self.shares = np.diff(self.bounds), pool, shares
         self.groups = shares.groups.take(samples.locate(self.bounds[:-1])[0]) if shares else None
         rows = samples.span(self.bounds[1:] - 1)[1] - samples.span(self.bounds[:-1])[0]
-        rows = np.minimum(rows, self.counts * (reach.before + reach.after + 1))
+        rows = np.minimum(rows, self.counts * reach.length)
         streams = [samples.set.streams[name] for name in samples.cameras or samples.observed]
         row_bytes = sum(prod(stream.shape) * stream.carrier.itemsize for stream in streams)
         self._sample_bytes = row_bytes * reach.rows

@@ -63,7 +63,7 @@ class FromSamples:
         self._executor = replace(plain, buffers=buffers or plain.buffers, decoded=self._decoded if caches else None)
         ahead = self._batches_a_plan()
         self._has_bulk = any(stream.is_camera or stream.derived for stream in batcher.samples.streams)
-        self._group = min(ahead, self._batches_a_fill()) if self._has_bulk else ahead
+        self._group = min(ahead, self._batches_a_fill()) if self._has_bulk and ahead > 1 else ahead
         self._ahead = ahead - ahead % self._group
         self._lock = threading.Lock()
         self._latest: dict[tuple[int, int], Pending] = {}
@@ -78,8 +78,6 @@ class FromSamples:
         return int(np.clip(min(_AHEAD_SAMPLES, _AHEAD_VALUES // values) // self.schedule.batch_size, 1, _AHEAD_BATCHES))
 
     def _batches_a_fill(self) -> int:
-        if not self.batcher.samples.plans_ahead:
-            return 1
         reads, pixel = self.batcher.first_plan().bulk.values(), self.normalizer.carrier
         size = sum(
             prod(read.shape) * (pixel if read.stream.is_camera else read.stream.carrier).itemsize for read in reads

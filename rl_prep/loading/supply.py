@@ -93,7 +93,7 @@ def _frame_bytes(batcher: Batcher) -> int:
     """At most, of all the frames that have to be decoded."""
     samples, reach = batcher.samples, batcher.samples.reach
     rows = len(samples.episodes.rows())
-    rows = rows if reach.elsewhere else min(rows, len(samples) * (reach.before + reach.after + 1))
+    rows = rows if reach.elsewhere else min(rows, len(samples) * reach.length)
     return rows * sum(prod(camera.shape) for camera in batcher.encoded)
 
 

@@ -187,6 +187,10 @@ class Reach(NamedTuple):
     rows: int = 1  # how many of those
     elsewhere: str = ""  # what reads other episodes too, and the remedy
 
+    @property
+    def length(self) -> int:
+        return self.before + 1 + self.after
+
     @classmethod
     def of(cls, offsets: Array) -> "Reach":
         return cls(-int(offsets.min()), int(offsets.max()), len(np.unique(offsets)))

@@ -143,7 +143,7 @@ class CriticSamples(Samples):
         else:
             labels = timeline.returns(self._target("--labels progress"), recipe.gamma)
         ranges = self.episodes.rows()
-        _, rows = ranges.locate(np.arange(len(ranges)))
+        rows = ranges.numbers()
         return rows, labels[timeline.rows.searchsorted(rows)]
 
     def _from_events(self, split: Split) -> tuple[Array, Array]:

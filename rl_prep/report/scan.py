@@ -112,7 +112,7 @@ def _hashed(chosen: EpisodeSet, state: str | None, cameras: list[str]) -> list[S
 def _scan(chosen: EpisodeSet, cameras: list[str], start: int, stop: int) -> list[Scanned]:
     episodes, state = chosen.episodes.where(np.arange(start, stop)), chosen.state
     hashed, rows = _hashed(chosen, state, cameras), episodes.rows()
-    frames = {name: chosen.cameras[name].decode(rows.locate(np.arange(len(rows)))[1]) for name in cameras}
+    frames = {name: chosen.cameras[name].decode(rows.numbers()) for name in cameras}
     scanned = []
     for at in range(len(episodes)):
         own, digest = np.arange(episodes.starts[at], episodes.stops[at]), xxhash.xxh3_128()

@@ -30,7 +30,7 @@ _THUMB, _REACH = 32, 4
 def spread_rows(steps: Ranges, most: int) -> Array:
     """All of these rows, or evenly spread stretches of them."""
     if len(steps) <= most:
-        return steps.locate(np.arange(len(steps)))[1]
+        return steps.numbers()
     firsts = np.linspace(0, len(steps) - _STRETCH, most // _STRETCH).astype(np.int64)
     return steps.locate((firsts[:, None] + np.arange(_STRETCH)).reshape(-1))[1]
 

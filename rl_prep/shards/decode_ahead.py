@@ -33,7 +33,7 @@ class _Decoded(msgspec.Struct):
 def frames_to_decode(dataset: Dataset, makers: Collection[FromSamples]) -> dict[str, Array]:
     """The FRAME_RUNS in use, for each camera that is video or whose frames several samples share."""
     cameras, total = dataset.set.cameras, dataset.set.rows
-    encoded = [name for name in next(iter(makers)).batcher.samples.cameras if not cameras[name].is_decoded]
+    encoded = [camera.name for camera in next(iter(makers)).batcher.encoded]
     if not encoded:
         return {}
     used, uses = {name: np.zeros(total, bool) for name in encoded}, dict.fromkeys(encoded, 0)

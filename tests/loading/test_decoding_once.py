@@ -54,6 +54,16 @@ def decoded(monkeypatch):
     return rows
 
 
+@pytest.fixture
+def given(monkeypatch):
+    """The time stamp of each frame that a video's codec gave, wanted or not."""
+    stamps, real = [], decoder._reach
+    monkeypatch.setattr(
+        decoder, "_reach", lambda frames, pts: real((stamps.append(own.pts) or own for own in frames), pts)
+    )
+    return stamps
+
+
 def opened(store, recipe=SINGLE):
     return EpisodeDataset(store, recipe, resize=SIZE, dtype="uint8")
 
@@ -88,9 +98,7 @@ def test_a_set_that_fits_is_decoded_once_in_the_whole_run(kind, workers, stores,
     assert len(decoded) == len(set(decoded)) == ROWS
 
 
-def test_the_codec_gives_each_frame_of_a_cached_video_once(stores, monkeypatch):
-    given, real = [], decoder._reach
-    monkeypatch.setattr(decoder, "_reach", lambda frames, pts: real((given.append(0) or own for own in frames), pts))
+def test_the_codec_gives_each_frame_of_a_cached_video_once(stores, given):
     list(Loader(opened(stores["video"]), 32, workers=0))
     assert len(given) == ROWS
 
@@ -153,12 +161,11 @@ def test_four_ranks_decode_each_block_once_but_for_the_three_between_them(kind, 
     assert len(set(bounds.searchsorted(twice, side="right"))) <= 3
 
 
-def test_a_blocks_context_begins_at_a_key_frame(tmp_path, monkeypatch):
+def test_a_blocks_context_begins_at_a_key_frame(tmp_path, given):
     """So a group is not decoded again for the few rows that the next block needs of it."""
     source = write_lerobot(tmp_path / "source", make_episodes([99] * 8), codec="b-frames", each=1)
     data = opened(fetch(source, tmp_path / "store"), Windows(context=2))
-    given, real = [], decoder._reach
-    monkeypatch.setattr(decoder, "_reach", lambda frames, pts: real((given.append(0) or own for own in frames), pts))
+    given.clear()
     list(in_blocks(data, pool=300 * FRAME, workers=0))
     assert len(given) == 8 * (99 + 2 + 2)
 
