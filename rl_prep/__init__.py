@@ -17,9 +17,12 @@ if TYPE_CHECKING:
     from rl_prep.recipes.chunks import Chunks
     from rl_prep.recipes.critic import Critic
     from rl_prep.recipes.goals import Goals
+    from rl_prep.recipes.pairs import Pairs
     from rl_prep.recipes.transitions import Transitions
     from rl_prep.recipes.windows import Windows
+    from rl_prep.report.preview import preview
     from rl_prep.report.summary import inspect
+    from rl_prep.report.verify import verify
     from rl_prep.sets.build import build
     from rl_prep.sets.merge import merge
     from rl_prep.sets.scaling import Scaling
@@ -35,6 +38,7 @@ __all__ = [
     "Goals",
     "InfiniteSampler",
     "Loader",
+    "Pairs",
     "RlPrepError",
     "Scaling",
     "Transitions",
@@ -47,8 +51,10 @@ __all__ = [
     "inspect",
     "merge",
     "noise_negatives",
+    "preview",
     "render_goal_pool",
     "shard",
+    "verify",
 ]
 
 _MODULES = {
@@ -58,6 +64,7 @@ _MODULES = {
     "Goals": "recipes.goals",
     "InfiniteSampler": "loading.samplers",
     "Loader": "loading.loader",
+    "Pairs": "recipes.pairs",
     "RlPrepError": "core.errors",
     "Scaling": "sets.scaling",
     "Transitions": "recipes.transitions",
@@ -70,8 +77,10 @@ _MODULES = {
     "inspect": "report.summary",
     "merge": "sets.merge",
     "noise_negatives": "loading.augment",
+    "preview": "report.preview",
     "render_goal_pool": "sources.goal_pools",
     "shard": "shards.shard",
+    "verify": "report.verify",
 }
 
 if not TYPE_CHECKING:

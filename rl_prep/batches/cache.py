@@ -17,7 +17,7 @@ from rl_prep.core.arrays import Array
 from rl_prep.core.errors import DataError
 from rl_prep.core.ranges import Ranges, spans
 from rl_prep.core.streams import Addresses, addresses_in
-from rl_prep.recipes.base import Samples
+from rl_prep.recipes.samples import Samples
 
 if TYPE_CHECKING:
     from rl_prep.disk.camera import Camera
@@ -41,6 +41,8 @@ class Room:
 
 
 def _all_in_reach(samples: Samples) -> Array:
+    if samples.reads_anywhere:
+        return samples.episodes.rows().numbers()
     chunks = (samples.rows_in_reach(at, min(at + _CHUNK, len(samples))) for at in range(0, len(samples), _CHUNK))
     rows = np.maximum.accumulate(np.concatenate(list(chunks)))  # a chunk may begin with the last rows of the one before
     distinct: Array = rows[np.diff(rows, prepend=-1) > 0]

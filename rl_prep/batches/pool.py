@@ -15,7 +15,7 @@ from rl_prep.batches.executor import Decoded
 from rl_prep.core.arrays import Array
 from rl_prep.core.errors import DataError
 from rl_prep.core.streams import Addresses, Stream, addresses_in
-from rl_prep.recipes.base import Samples
+from rl_prep.recipes.samples import Samples
 
 _MOST_BATCHES = 1024  # how far to look for new blocks, of which a pool that holds them all has none
 

@@ -136,11 +136,12 @@ def _inspect(
     path: AnyFolder,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
     frames: Annotated[bool, typer.Option(help="Decode every frame to check it.")] = True,
+    score: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Compare a derived column with a critic set's labels.")
+    ] = None,
 ) -> None:
     """Show what a folder holds, and audit its episodes."""
-    from rl_prep.report.summary import inspect
-
-    summary = inspect(path, frames=frames)
+    summary = rl_prep.inspect(path, frames=frames, score=score)
     if as_json:
         print(json.dumps(summary, indent=1, allow_nan=False))
     else:
@@ -158,23 +159,22 @@ def _preview(
     split: Annotated[Literal["train", "val"], typer.Option(help="The split to show.")] = "train",
     samples: Annotated[int, typer.Option(help="Samples on the sheet; for a critic set, of each class.")] = 6,
     episode: Annotated[int | None, typer.Option(help="The episode that a .gif plays. Default: the first.")] = None,
+    at: Annotated[
+        str | None, typer.Option(metavar="EPISODE:STEP,...", help="Draw the samples at these places, in either split.")
+    ] = None,
     seed: Annotated[int, typer.Option(help="Chooses the samples.")] = 0,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a file that is not an earlier preview.")
     ] = False,
 ) -> None:
     """Draw what the model will get."""
-    from rl_prep.report.preview import preview
-
-    preview(path, out, split=split, samples=samples, episode=episode, seed=seed, overwrite=overwrite)
+    rl_prep.preview(path, out, split=split, samples=samples, episode=episode, at=at, seed=seed, overwrite=overwrite)
     say(f"wrote {out}", "Done: ", "bold green")
 
 
 def _verify(path: AnyFolder) -> None:
     """Check every file's size and hash against the manifest."""
-    from rl_prep.report.verify import verify
-
-    say(f"{count(verify(path), 'file')} match the manifest.", "OK: ", "bold green")
+    say(f"{count(rl_prep.verify(path), 'file')} match the manifest.", "OK: ", "bold green")
 
 
 add_command(app, "fetch", _fetch, "lerobot/pusht -o data/store --max-episodes 20", FetchOptions)

@@ -17,7 +17,7 @@ def _parameter(name: str, default: Any, rule: Rule) -> inspect.Parameter:
     kind: Any = Literal[rule.choices] if rule.choices else list[str] if rule.kind is list else rule.kind
     help = f"{rule.help} Repeatable." if rule.kind is list else rule.help
     metavar = rule.metavar or ("NAME" if rule.kind is list else None)
-    default = None if default == () else default
+    default = None if rule.kind is list else default
     option = typer.Option(f"{flag}/--no-{flag[2:]}" if default is True else flag, help=help, metavar=metavar)
     annotation: Any = Annotated[kind | None if default is None else kind, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)

@@ -1,10 +1,11 @@
-"""The report of `inspect`. It fits the terminal's width, and ends with the findings."""
+"""The report of `inspect`. It fits the terminal's width, and ends with the findings and any scores."""
 
 from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 
+from rl_prep.cli.scores import show_scores
 from rl_prep.cli.terminal import out, say, say_table, say_wrapped
 from rl_prep.cli.views import show_keys, show_splits
 from rl_prep.core.arrays import Array, Json
@@ -169,3 +170,5 @@ def show_inspection(path: Path, manifest: Manifest, summary: Json) -> None:
         if bins:
             _show_histogram(title, bins)
     _show_findings(summary)
+    if "score" in summary:
+        show_scores(path, summary["score"])

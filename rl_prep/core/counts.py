@@ -25,3 +25,4 @@ class SplitCounts(msgspec.Struct, omit_defaults=True):
     goal_key: list[str] | None = None
     goal_obs: list[str] | None = None
     timed_out_episodes: int | None = None
+    successes: int | None = None

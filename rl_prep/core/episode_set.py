@@ -41,6 +41,12 @@ class EpisodeSet:
         return self.named_state if self.named_state in numbers else None
 
     @cached_property
+    def task(self) -> Stream | None:
+        """The column that stands for the task's text."""
+        named = (self.columns.get(name) for name in ("task_index", "task"))
+        return next((column for column in named if column and column.texts and column.shape in ((), (1,))), None)
+
+    @cached_property
     def streams(self) -> dict[str, Stream]:
         return {**self.cameras, **self.columns}
 
@@ -52,6 +58,10 @@ class EpisodeSet:
 
     def with_cameras(self, cameras: Mapping[str, "Camera"]) -> "EpisodeSet":
         return replace(self, cameras={**self.cameras, **cameras})
+
+    def arrives_with_step(self, name: str) -> bool:
+        """Whether a column is stored beside its step's action, and arrives with the frame that the step leads to."""
+        return name == self.roles.get("reward") or bool(names.without_next(name))
 
     def find(self, name: str, option: str, cameras: bool = False) -> str:
         """The set's own name for what the user called `name`."""

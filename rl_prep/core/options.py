@@ -16,6 +16,7 @@ from rl_prep.core.errors import OptionError
 from rl_prep.core.messages import listing
 
 StrPath = str | os.PathLike[str]
+TableSource = Any  # a Path, or a pyarrow Table
 
 NORMALIZATIONS = ("symmetric", "unit", "imagenet", "none")
 FITS = ("stretch", "crop", "pad")
@@ -160,6 +161,18 @@ def as_path(label: str, value: Any) -> Path:
     path = Path(os.path.expanduser(text))
     is_ambiguous = str(path).startswith("~") or _ADDRESS.match(str(path))  # Path drops the dot that protects ./~
     return path.absolute() if is_ambiguous else path
+
+
+def parse_table(value: Any) -> TableSource:
+    """From a file's path, or from a DataFrame or a dict of columns."""
+    if isinstance(value, str | os.PathLike):
+        return as_path("table", value)
+    import pyarrow as pa
+
+    try:
+        return pa.table(value)
+    except (pa.ArrowException, TypeError, ValueError) as error:
+        raise OptionError(f"--table must be a file, a DataFrame or a dict of flat columns: {error}") from None
 
 
 def dtype_name(value: Any) -> str:

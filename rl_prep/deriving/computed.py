@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import chain, islice, pairwise
+from itertools import chain, islice, pairwise, starmap
 from pathlib import Path
 from typing import Any
 from uuid import UUID, uuid4
@@ -26,10 +26,10 @@ from rl_prep.core.streams import BFLOAT16, PADDING, Stream
 from rl_prep.core.tasks import cores
 from rl_prep.deriving.decoded_once import DecodedOnce
 from rl_prep.deriving.evaluating import Evaluating
-from rl_prep.deriving.function import Function, FunctionError, apply, as_stored, load_function
+from rl_prep.deriving.function import Function, FunctionError, apply, load_function
 from rl_prep.deriving.ingredients import ingredients
 from rl_prep.deriving.options import DeriveOptions
-from rl_prep.deriving.values import Chunks, Part, Values
+from rl_prep.deriving.values import Chunks, Output, Part, Values, as_stored
 from rl_prep.disk.manifest import hash_file, read_manifest
 from rl_prep.loading.batcher import Batch, Batcher, TorchNormalizer
 from rl_prep.loading.device import Mover, checked_device
@@ -56,7 +56,7 @@ class Computed:
         function = self._load()
         self._hash, modules = ("", []) if options.model else ingredients(function)
         self._function = Evaluating(function, modules)
-        self._first: torch.Tensor | None = None
+        self._first: Batch | None = None
         self._after_first: dict[str, DecodedOnce] | None = None  # the cameras, while no other batch has followed it
 
     def _load(self) -> Function:
@@ -83,8 +83,23 @@ class Computed:
 
     def _plan(self, index: Array, cameras: Mapping[str, Stream]) -> Plan:
         plan = self._batcher.plan(index, Draws(0, 0, index))
+        if self._options.function is not None and (task := self._dataset.set.task):
+            plan |= {"task": self._tasks(task, index)}
         frames = plan.frames.items()
         return plan | {key: replace(read, stream=cameras.get(read.stream.name, read.stream)) for key, read in frames}
+
+    @cached_property
+    def _texts(self) -> Array:
+        return np.array([*(self._dataset.set.task.texts if self._dataset.set.task else ()), ""], object)
+
+    def _tasks(self, task: Stream, index: Array) -> Array:
+        """A row without an action has the task of its episode's nearest step. A number without a text gives ""."""
+        (episodes, rows), bounds = self._batcher.samples.locate(index), self._batcher.samples.episodes
+        if task.filler:
+            rows = rows.clip(bounds.action_starts.take(episodes), bounds.action_stops.take(episodes) - 1)
+        codes = task.take(rows).ravel().astype(np.int64)
+        has_text = (codes >= 0) & (codes < len(task.texts)) & (rows >= bounds.starts.take(episodes))
+        return self._texts.take(np.where(has_text, codes, -1))
 
     def _row(self, index: int) -> int:
         return int(self._batcher.samples.locate(np.array([index]))[1][0])
@@ -99,9 +114,7 @@ class Computed:
             if not camera.is_decoded
         }
 
-    def _values(
-        self, samples: range, cameras: dict[str, DecodedOnce], like: torch.Tensor | None
-    ) -> Iterator[torch.Tensor]:
+    def _values(self, samples: range, cameras: dict[str, DecodedOnce], like: Batch | None) -> Iterator[Batch]:
         """Threads make the batches ahead, and the function gets them on this one."""
         size, mover, workers = self._options.batch_size, self._mover, self._options.workers or cores()
         indexes = (np.arange(start, min(start + size, samples.stop)) for start in samples[::size])
@@ -115,7 +128,7 @@ class Computed:
                     camera.forget_before(self._row(start) - self._options.context)
                 yield apply(self._function, batch, self._options.dtype, like)
 
-    def _padding(self) -> Array | None:
+    def _padding(self) -> list[Array] | None:
         """The value of a black frame, where single frames are all that goes in."""
         if self._options.context or self._batcher.samples.cameras != self._batcher.samples.obs:
             return None
@@ -123,12 +136,12 @@ class Computed:
         plan |= {key: replace(read, rows=np.full_like(read.rows, PADDING)) for key, read in plan.frames.items()}
         try:
             batch = mover.receive(mover.send(*self._batch(plan, mover)))
-            return as_stored(apply(self._function, batch, self._options.dtype, self._probe()))
+            return list(map(as_stored, apply(self._function, batch, self._options.dtype, self._probe()).values()))
         except FunctionError:
             warn("The function gives no usable value for a black frame, so the new stream is padded with zeros.")
             return None
 
-    def _probe(self) -> torch.Tensor:
+    def _probe(self) -> Batch:
         """The first batch's values, which tell the shape and the type."""
         if self._first is None:
             first = range(min(self._options.batch_size, len(self._batcher.samples)))
@@ -139,7 +152,8 @@ class Computed:
     def _spans(self) -> list[range]:
         """Each task's samples. A function may keep a state, so only a model's tasks ever begin inside an episode."""
         samples, fewest = self._batcher.samples, _FEWEST_BATCHES * self._options.batch_size
-        aim = max(min(len(samples) // _TASKS, _TASK_BYTES // self._probe()[0].nbytes), fewest)
+        row_bytes = sum(values[0].nbytes for values in self._probe().values())
+        aim = max(min(len(samples) // _TASKS, _TASK_BYTES // row_bytes), fewest)
         ends, cuts = samples.ranges.ends, [0]
         while cuts[-1] < len(samples):
             end = int(ends[ends.searchsorted(min(cuts[-1] + aim, len(samples)))])
@@ -157,7 +171,7 @@ class Computed:
     def chunks(self, samples: range) -> Chunks:
         size, probe, cameras = self._options.batch_size, self._probe(), self._cameras(samples)
         ahead, self._after_first = self._after_first, None
-        batches: Iterator[torch.Tensor]
+        batches: Iterator[Batch]
         if samples.start == 0 and ahead is not None:
             for name, camera in cameras.items():
                 camera.adopt(ahead[name])
@@ -165,7 +179,13 @@ class Computed:
         else:
             batches = self._values(samples, cameras, probe)
         for start, values in zip(samples[::size], batches, strict=True):
-            yield self._batcher.samples.locate(np.arange(start, start + len(values)))[1], as_stored(values)
+            index = np.arange(start, min(start + size, samples.stop))
+            yield self._batcher.samples.locate(index)[1], list(map(as_stored, values.values()))
+
+    def _output(self, key: str, first: torch.Tensor) -> Output:
+        if not (name := ".".join(filter(None, (self._options.name, key)))):
+            raise OptionError("Give the new stream a name, with --name. Only a dict of streams needs none.")
+        return Output(name, BFLOAT16 if first.dtype == torch.bfloat16 else as_stored(first).dtype.str, as_stored(first))
 
     @contextmanager
     def values(self) -> Iterator[Values]:
@@ -173,8 +193,7 @@ class Computed:
         try:
             probe, samples = self._probe(), self._batcher.samples
             yield Values(
-                dtype=BFLOAT16 if probe.dtype == torch.bfloat16 else as_stored(probe).dtype.str,
-                first=as_stored(probe),
+                outputs=list(starmap(self._output, probe.items())),
                 input_hash=self._hash,
                 parts=[Part(self._rows(span), partial(self.chunks, span)) for span in self._spans()],
                 padding=self._padding,

@@ -1,8 +1,7 @@
-"""`derive`: a new store that points to its parent, and holds one more stream."""
+"""`derive`: a new store that points to its parent, and holds more streams."""
 
 from contextlib import ExitStack
 from functools import partial
-from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from rl_prep.core.errors import OptionError
 from rl_prep.core.messages import count, size_text
 from rl_prep.core.options import StrPath, as_path
 from rl_prep.core.progress import note
+from rl_prep.deriving.advantage import advantage
 from rl_prep.deriving.computed import Computed
 from rl_prep.deriving.kept import INPUT_HASH, check_finished, check_unfinished
 from rl_prep.deriving.options import DeriveOptions
@@ -29,22 +29,22 @@ from rl_prep.sets.store import Store, open_store
 
 
 def derive(store: StrPath, out: StrPath, **options: Any) -> Path:
-    """Add a stream to a store, from a `function`, a `model` or a `table`. Returns `out`, which points to `store`.
+    """Add a stream to a store, from a `function`, a `model`, a `table` or an `advantage`. Returns `out`.
 
     The options are those of `rl-prep derive`, with underscores. Calling it again resumes an interrupted job.
     """
     chosen, store, out = DeriveOptions.of(options), as_path("store", store), as_path("out", out)
     parent = open_store(Folder(store))
     check_output(out, [store, *parent.paths])
-    name = str(chosen.name)
-    for own in (name, *[name + REWARD_SUFFIX] * bool(chosen.role)):
-        if taken := names.first_of([own], parent.set.streams):
-            raise OptionError(f"The store already has {taken!r}. Choose another --name.")
+    _check_names(parent, [chosen.name] if chosen.name else [], chosen)
     observed = [parent.set.streams[parent.set.find(own, "--obs", cameras=True)] for own in chosen.obs]
-    if chosen.table or (chosen.function is not None and any(stream.filler for stream in observed)):
+    if chosen.source == "table" or (chosen.function is not None and any(stream.filler for stream in observed)):
         ask_alignment(store, out, parent.chosen.episodes, chosen)
     with checked_reading(), ExitStack() as stack:
-        if chosen.table:
+        if chosen.source == "advantage":
+            with explaining(out):
+                values = advantage(parent.chosen, chosen)
+        elif chosen.source == "table":
             from rl_prep.deriving.tables import from_table
 
             with explaining(out):
@@ -53,8 +53,17 @@ def derive(store: StrPath, out: StrPath, **options: Any) -> Path:
             values = stack.enter_context(Computed(store, chosen).values())
         if chosen.role:
             check_reward(values)
+        _check_names(parent, [output.name for output in values.outputs], chosen)
         _store(out, parent, values, chosen)
     return out
+
+
+def _check_names(parent: Store, new: list[str], options: DeriveOptions) -> None:
+    known = list(parent.set.streams)
+    for name in (*new, *(name + REWARD_SUFFIX for name in new if options.role)):
+        if taken := names.first_of([name], known):
+            raise OptionError(f"The store already has {taken!r}. Choose another --name.")
+        known.append(name)
 
 
 def _finished(out: Path, key: str, parent: Store, options: DeriveOptions) -> StoreManifest | None:
@@ -70,7 +79,8 @@ def _finished(out: Path, key: str, parent: Store, options: DeriveOptions) -> Sto
 
 
 def _store(out: Path, parent: Store, values: Values, options: DeriveOptions) -> None:
-    pointer, first = parent.pointer(out), xxhash.xxh3_128_hexdigest(values.first.tobytes())
+    pointer = parent.pointer(out)
+    first = xxhash.xxh3_128_hexdigest(b"".join(output.first.tobytes() for output in values.outputs))
     key = digest(
         ["derive", pointer.path, pointer.contents, *parent.selection.key, options.changed(), values.description, first]
     )
@@ -83,7 +93,7 @@ def _store(out: Path, parent: Store, values: Values, options: DeriveOptions) -> 
     with open_engine(options) as engine, start_job(out, key, overwrite, "derive", options.overwrite) as job:
         if job:
             # On this machine, tasks take turns, so that the function sees the rows in order.
-            is_spread = options.engine == "ray" and not options.table
+            is_spread = options.engine == "ray" and options.source in ("model", "function")
             spec = _write(job, engine if is_spread else Threads(1), parent, values, options)
             job.finish(
                 StoreManifest(
@@ -96,40 +106,47 @@ def _store(out: Path, parent: Store, values: Values, options: DeriveOptions) -> 
             )
 
 
-def _write_values(job: Job, engine: Engine, parent: Store, values: Values) -> list[ColumnFile]:
-    files = [f"columns/000-{number:05d}.npy" for number in range(len(values.parts))]
-    tasks = [
-        Task(Path(file).stem, len(part.rows), partial(part.write, values.dtype, values.shape, file), values.input_hash)
-        for file, part in zip(files, values.parts, strict=True)
-    ]
-    kept = [number for number, task in enumerate(tasks) if job.is_kept(task)]
+def _file(stream: int, part: int) -> str:
+    return f"columns/{stream:03d}-{part:05d}.npy"
+
+
+def _write_values(job: Job, engine: Engine, parent: Store, values: Values) -> None:
+    tasks, kept = [], []
+    for number, part in enumerate(values.parts):
+        files = [(_file(at, number), output.dtype, output.shape) for at, output in enumerate(values.outputs)]
+        tasks.append(Task(f"000-{number:05d}", len(part.rows), partial(part.write, files), values.input_hash))
+        if job.is_kept(tasks[-1]):
+            kept.append((part, [job.space.root / file for file, _, _ in files]))
     if job.has_work and not kept:
         note("The function or table has changed since the unfinished work was done, so that is done again.")
-    check_unfinished(
-        job.out, [(values.parts[at], job.space.root / files[at]) for at in kept], values, parent.set.episodes
-    )
-    return msgspec.convert(job.run(engine, "Deriving", "rows", tasks), list[ColumnFile])
+    check_unfinished(job.out, kept, values, parent.set.episodes)
+    job.run(engine, "Deriving", "rows", tasks)
 
 
 def _write(job: Job, engine: Engine, parent: Store, values: Values, options: DeriveOptions) -> StoreSpec:
-    size = parent.set.rows * prod(values.shape) * values.first.itemsize
+    size = parent.set.rows * sum(output.first[:1].nbytes for output in values.outputs)
     note(f"Size: {size_text(size)} for {count(parent.set.rows, 'row')} of {values.description}.")
     job.need_room(size, "Use a narrower --dtype, make the values smaller, or choose another disk.")
-    files = _write_values(job, engine, parent, values)
+    _write_values(job, engine, parent, values)
     padding = values.padding()  # it comes last, where it cannot disturb a function that keeps a state
-    column = ColumnSpec(
-        name=str(options.name),
-        dtype=values.dtype,
-        shape=values.shape,
-        filler=values.filler,
-        texts=values.texts,
-        derived=True,
-        padding=None if padding is None else job.space.save("columns/000-padding.npy", padding),
-        files=files,
-    )
-    columns, roles = [column], dict(parent.set.roles)
+    columns = [
+        ColumnSpec(
+            name=output.name,
+            dtype=output.dtype,
+            shape=output.shape,
+            filler=values.filler,
+            texts=output.texts,
+            derived=True,
+            padding=None if padding is None else job.space.save(f"columns/{at:03d}-padding.npy", padding[at]),
+            files=[
+                ColumnFile(file=_file(at, number), count=len(part.rows)) for number, part in enumerate(values.parts)
+            ],
+        )
+        for at, output in enumerate(values.outputs)
+    ]
+    roles = dict(parent.set.roles)
     if options.role:
-        columns.append(write_rewards(job, parent.set, column, options.alignment or "into"))
+        columns.append(write_rewards(job, parent.set, columns[0], options.alignment or "into"))
         roles["reward"] = columns[-1].name
     parent.selection.save(job.space)
     spec = msgspec.structs.replace(parent.spec, columns=columns, cameras=[], roles=roles)

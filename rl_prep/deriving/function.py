@@ -2,17 +2,17 @@
 
 import runpy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import numpy as np
 import torch
 
-from rl_prep.core.arrays import Array
 from rl_prep.core.errors import OptionError, RlPrepError
 from rl_prep.core.messages import listing
 from rl_prep.core.options import as_path, dtype_name
 from rl_prep.deriving.options import VALUE_TYPES
+from rl_prep.deriving.values import converted
 from rl_prep.loading.batcher import Batch
 
 Function = Callable[[Batch], Any]
@@ -60,24 +60,9 @@ def _culprit(function: Function, batch: Batch) -> str:
     return f"the batch from {_place(batch, 0)} to {_place(batch, -1)}"
 
 
-def converted(values: torch.Tensor, dtype: str | None) -> tuple[torch.Tensor, torch.Tensor]:
-    """The values as `dtype`, and for each row whether it is NaN, infinite or changed by more than rounding."""
-    result = values.to(getattr(torch, dtype)) if dtype else values
-    fine = result.isfinite() if result.is_floating_point() else result.to(values.dtype) == values
-    return result, ~fine.reshape(len(values), -1).all(1)
-
-
-@torch.inference_mode()
-def apply(function: Function, batch: Batch, dtype: str | None, like: torch.Tensor | None) -> torch.Tensor:
-    """The function's values for a batch, on the CPU. They must have the shape and the type of those in `like`."""
-    places = {key: batch[key].clone() for key in ("index", "episode", "step")}  # the function may change its batch
-    try:
-        given = function(dict(batch))
-    except RlPrepError:
-        raise
-    except Exception as error:
-        raise _failure(f"raised {type(error).__name__} ({error}) at {_culprit(function, batch)}") from error
-    size, at = len(places["index"]), f"for the batch from {_place(places, 0)}"
+def _checked(given: Any, key: str, places: Batch, dtype: str | None, like: torch.Tensor | None) -> torch.Tensor:
+    size, under = len(places["index"]), f"under {key!r} " * bool(key)
+    at = f"{under}for the batch from {_place(places, 0)}"
     if isinstance(given, np.ndarray) and given.dtype.kind in "biuf":
         given = torch.tensor(given)
     if not isinstance(given, torch.Tensor) or dtype_name(given.dtype) not in VALUE_TYPES:
@@ -91,9 +76,29 @@ def apply(function: Function, batch: Batch, dtype: str | None, like: torch.Tenso
         raise _failure(f"gave rows of {now} {at}, after rows of {was}")
     if bad.any():
         wrong = f"NaN, infinity or a value that {dtype_name(values.dtype)} cannot hold"
-        raise _failure(f"gave {wrong} at {_place(places, int(bad.byte().argmax()))}")
+        raise _failure(f"gave {wrong} {under}at {_place(places, int(bad.byte().argmax()))}")
     return values.to("cpu", copy=True)  # the function may fill the same tensor again
 
 
-def as_stored(values: torch.Tensor) -> Array:
-    return (values.view(torch.uint16) if values.dtype == torch.bfloat16 else values).contiguous().numpy()
+@torch.inference_mode()
+def apply(function: Function, batch: Batch, dtype: str | None, like: Batch | None) -> Batch:
+    """The function's values for a batch, on the CPU, with the keys, shapes and types of those in `like`.
+
+    A lone tensor is under the key "".
+    """
+    places = {key: batch[key].clone() for key in ("index", "episode", "step")}  # the function may change its batch
+    try:
+        given = function(dict(batch))
+    except RlPrepError:
+        raise
+    except Exception as error:
+        raise _failure(f"raised {type(error).__name__} ({error}) at {_culprit(function, batch)}") from error
+    at = f"for the batch from {_place(places, 0)}"
+    if not isinstance(given, Mapping):
+        given = {"": given}
+    elif not given or not all(isinstance(key, str) and key.strip() for key in given):
+        raise _failure(f"gave a dict with the keys {list(given)} {at}, but each must be a stream's name")
+    if like is not None and given.keys() != like.keys():
+        now, was = (listing(repr(key) if key else "a tensor" for key in own) for own in (given, like))
+        raise _failure(f"gave {now} {at}, after {was}")
+    return {key: _checked(given[key], key, places, dtype, like[key] if like else None) for key in like or given}

@@ -1,6 +1,7 @@
 """Values that an earlier run left count only if this run would give the same."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ INPUT_HASH = "input_hash"  # its key among a manifest's options
 
 _SAMPLED_CHUNKS = 64  # in all, but each part gives at least one
 
-Kept = Sequence[tuple[Part, Callable[[Array], Array]]]  # each with the call that reads its rows
+Kept = Sequence[tuple[Part, Callable[[Array], Sequence[Array]]]]  # each with the call that reads its rows
 
 
 def _refusal(out: Path, place: str) -> FolderError:
@@ -42,22 +43,23 @@ def _sample(out: Path, kept: Kept, episodes: Episodes) -> None:
     _compare(out, kept, max(_SAMPLED_CHUNKS // len(kept), 1), episodes)
 
 
-def check_unfinished(out: Path, files: Sequence[tuple[Part, Path]], values: Values, episodes: Episodes) -> None:
+def check_unfinished(out: Path, files: Sequence[tuple[Part, list[Path]]], values: Values, episodes: Episodes) -> None:
     """`files` are those of the finished tasks, which had the same first chunk and the same `input_hash`."""
 
-    def reader(part: Part, file: Path) -> Callable[[Array], Array]:
-        return lambda rows: load_array(file)[rows - part.rows.start]
+    def read(part: Part, own: list[Path], rows: Array) -> list[Array]:
+        return [load_array(file)[rows - part.rows.start] for file in own]
 
     if files and values.input_hash:
-        _sample(out, [(part, reader(part, file)) for part, file in files], episodes)
+        _sample(out, [(part, partial(read, part, own)) for part, own in files], episodes)
 
 
 def check_finished(out: Path, manifest: StoreManifest, values: Values, episodes: Episodes) -> None:
-    spec = manifest.store.columns[0]
-    if (spec.dtype, spec.shape, spec.texts) != (values.dtype, values.shape, values.texts):
-        raise _refusal(out, "in their type or shape")
-    column = Column(Folder(out), spec)
-    kept = [(part, lambda rows: column.to_carrier(column.take(rows))) for part in values.parts]
+    specs = manifest.store.columns[: -1 if manifest.options.get("role") else None]
+    forms = [[(own.name, own.dtype, own.shape, own.texts) for own in streams] for streams in (specs, values.outputs)]
+    if forms[0] != forms[1]:
+        raise _refusal(out, "in their name, type or shape")
+    columns = [Column(Folder(out), spec) for spec in specs]
+    kept = [(part, lambda rows: [own.to_carrier(own.take(rows)) for own in columns]) for part in values.parts]
     if not values.input_hash:
         _compare(out, kept[:1], 1, episodes)
     elif manifest.options.get(INPUT_HASH) == values.input_hash:
@@ -65,6 +67,6 @@ def check_finished(out: Path, manifest: StoreManifest, values: Values, episodes:
     else:
         note(f"The function or table may have changed since {out} was made, so all its values are compared.")
         _compare(out, kept, None, episodes)
-    padding = values.padding()
-    if np.any(column.to_carrier(column.padding[None]) != (0 if padding is None else padding)):
-        raise _refusal(out, "for a black frame")
+    for column, padding in zip(columns, values.padding() or [np.zeros(1)] * len(columns), strict=True):
+        if np.any(column.to_carrier(column.padding[None]) != padding):
+            raise _refusal(out, "for a black frame")

@@ -6,15 +6,28 @@ from dataclasses import dataclass
 from typing import Any
 
 from rl_prep.core.errors import OptionError
-from rl_prep.core.options import FITS, NORMALIZATIONS, RunOptions, StrPath, as_path, dtype_name, option, parse_resize
+from rl_prep.core.options import (
+    FITS,
+    NORMALIZATIONS,
+    RunOptions,
+    StrPath,
+    TableSource,
+    dtype_name,
+    option,
+    parse_resize,
+    parse_table,
+)
 from rl_prep.sources.options import FetchOptions
 
 VALUE_TYPES = ("float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
 
+_OF_FRAMES, _OF_TABLES = ("obs", "context", "resize", "fit", "normalize"), ("decimal", "names", "encoding", "fill")
+_OF_ADVANTAGES = ("horizon", "with_rewards")
 _UNUSABLE = {
-    "table": ("obs", "context", "resize", "fit", "normalize"),
-    "model": ("context", "normalize", "decimal", "names", "encoding"),
-    "function": ("decimal", "names", "encoding"),
+    "model": ("context", "normalize", *_OF_TABLES, *_OF_ADVANTAGES),
+    "function": (*_OF_TABLES, *_OF_ADVANTAGES),
+    "table": (*_OF_FRAMES, *_OF_ADVANTAGES),
+    "advantage": (*_OF_FRAMES, *_OF_TABLES, "role"),
 }
 
 
@@ -26,23 +39,31 @@ def _parse_function(value: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class DeriveOptions(RunOptions):
-    name: str | None = option(None, "The new stream's name. Required.", metavar="NAME")
+    name: str | None = option(None, "The new stream's name, or what a dict's keys get in front.", metavar="NAME")
     model: StrPath | None = option(
         None, "A vision model or an autoencoder, as a Hub id or a folder.", parse=os.fspath, metavar="ID", saved=False
     )
     function: Callable[..., Any] | str | None = option(
         None,
-        "A function from a batch to a tensor [B, ...], as FILE.py:NAME.",
+        "A function from a batch to a tensor [B, ...] or a dict of them, as FILE.py:NAME.",
         parse=_parse_function,
         metavar="FILE.py:NAME",
         saved=False,
     )
-    table: StrPath | None = option(
+    table: TableSource | None = option(
         None,
-        "A table with the episode, the step and the value.",
-        parse=lambda value: as_path("table", value),
+        "A table with a value for each episode, for each step, or for spans from start to stop.",
+        parse=parse_table,
         metavar="FILE",
         saved=False,
+    )
+    advantage: str | None = option(
+        None, "A column of values V, of which to take V(t + N) - V(t).", metavar="COLUMN", since=3
+    )
+    horizon: int = option(1, "The steps N of --advantage.", low=1, since=3)
+    with_rewards: bool = option(False, "Add the rewards of those steps to the advantage.", since=3)
+    fill: str | float | None = option(
+        None, "The value of the rows that the table leaves out.", parse=str, metavar="VALUE", since=3
     )
     obs: Sequence[str] = option((), "A camera or column to pass in. Default: every camera, else the main state.")
     context: int = option(0, "Earlier frames to pass in with each row's own.", low=0)
@@ -85,13 +106,19 @@ class DeriveOptions(RunOptions):
         object.__setattr__(self, "dtype", None if self.dtype is None else dtype_name(self.dtype))
         object.__setattr__(self, "device", str(self.device))
         super().__post_init__()
-        if not (self.name and self.name.strip()):
+        may_lack_name = self.name is None and (self.function is not None or self.advantage is not None)
+        if not (may_lack_name or (self.name and self.name.strip())):
             raise OptionError("Give the new stream a name, with --name.")
-        if sum(source is not None for source in (self.model, self.function, self.table)) != 1:
-            raise OptionError("Give exactly one of --model, --function and --table.")
+        if sum(getattr(self, source) is not None for source in _UNUSABLE) != 1:
+            raise OptionError("Give exactly one of --model, --function, --table and --advantage.")
         if self.alignment and not self.role:
             raise OptionError("--alignment says which action a reward belongs to. Add --role reward, or leave it out.")
-        source = "table" if self.table else "model" if self.model else "function"
-        if given := [name for name in _UNUSABLE[source] if name in self.changed()]:
-            reason = ", which gets single frames and prepares them itself" * (source == "model")
-            raise OptionError(f"--{given[0]} does not apply to a {source}{reason}. Leave it out.")
+        if given := [name for name in _UNUSABLE[self.source] if name in self.changed()]:
+            source = "an advantage" if self.source == "advantage" else f"a {self.source}"
+            reason = ", which gets single frames and prepares them itself" * (self.source == "model")
+            raise OptionError(f"--{given[0].replace('_', '-')} does not apply to {source}{reason}. Leave it out.")
+
+    @property
+    def source(self) -> str:
+        """The option that says where the values come from."""
+        return next(source for source in _UNUSABLE if getattr(self, source) is not None)

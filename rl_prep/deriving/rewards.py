@@ -35,8 +35,9 @@ def ask_alignment(store: Path, out: Path, episodes: Episodes, options: DeriveOpt
     """For a table, or a function of the stored actions. A value beside an action may well be that action's reward."""
     if not options.role or options.alignment or episodes.action_shifts.all():
         return
-    given = str(options.table or (options.function if isinstance(options.function, str) else "the function"))
-    words: list[object] = ["--table" if options.table else "--function", given, *["--overwrite"] * options.overwrite]
+    source = getattr(options, options.source)
+    given = str(source) if isinstance(source, str | Path) else f"the {options.source}"
+    words: list[object] = [f"--{options.source}", given, *["--overwrite"] * options.overwrite]
     for name, value in options.changed().items():
         for own in value if name == "obs" else [_spelled(name, value)]:
             words += [f"--{name.replace('_', '-')}", own]
@@ -46,12 +47,12 @@ def ask_alignment(store: Path, out: Path, episodes: Episodes, options: DeriveOpt
     lines = [f"A row of {store} holds the action that follows its frame, so the rewards of {given} have two readings."]
     for side, meaning in _READINGS.items():
         lines.append(f"If a step's value is {meaning}, say --alignment {side}.")
-        lines += [] if callable(options.function) else [f"  {command} --alignment {side}"]
+        lines += [f"  {command} --alignment {side}"] * isinstance(source, str | Path)
     raise OptionError(*lines)
 
 
 def check_reward(values: Values) -> None:
-    if prod(values.shape) != 1 or values.texts:
+    if [prod(own.shape) for own in values.outputs] != [1] or values.outputs[0].texts:
         raise OptionError(f"A reward is one number a row, but these values are {values.description}.")
 
 

@@ -1,4 +1,4 @@
-"""Joining one column of a table to a store's rows, by episode and step.
+"""Joining one column of a table to a store's rows, by episode, and by step or span.
 
 The table is read twice, in pieces: once for the column's type, and once to put each value in its row.
 """
@@ -8,13 +8,13 @@ import tempfile
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator
-from functools import partial
-from math import prod
+from dataclasses import replace
+from math import isfinite, prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
+import xxhash
 
 from rl_prep.core import names
 from rl_prep.core.arrays import Array
@@ -22,19 +22,26 @@ from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.episodes import Episodes
 from rl_prep.core.errors import DataError, OptionError
 from rl_prep.core.messages import count, listing, shape_text
-from rl_prep.core.options import as_path
+from rl_prep.core.options import TableSource
 from rl_prep.core.progress import note, warn
-from rl_prep.core.streams import BFLOAT16, PADDING
-from rl_prep.deriving.function import as_stored, converted
+from rl_prep.core.ranges import Ranges
+from rl_prep.core.streams import PADDING
 from rl_prep.deriving.options import DeriveOptions
-from rl_prep.deriving.values import CHUNK_BYTES, Chunks, Part, Values
+from rl_prep.deriving.values import CHUNK_BYTES, Chunks, Values, from_chunks
 from rl_prep.disk.manifest import hash_file
 from rl_prep.ingest.texts import as_codes, is_number, is_text, too_much_text
-from rl_prep.sources.files.tables import as_arrays, table_batches
+from rl_prep.sources.files.tables import as_arrays, table_batches, table_name
 from rl_prep.sources.files.text_options import TextOptions
 from rl_prep.sources.roles import usual_roles
 
-_FILE_BYTES = 256 << 20
+_HASHED_ROWS = 1 << 16
+_BOUND = re.compile(r"(?i)(^|[\W_])(start|stop|begin|end|from|to|first|last|frame|step|t)($|[\W_])")
+# By the number of columns that say which rows are meant.
+_ONCE = {
+    1: "It has no step column, so keep one row for each episode, or name that column 'step'.",
+    2: "Keep one row for each step.",
+    3: "Spans must not overlap, and `stop` is the first step after its span.",
+}
 # Such as 85%, $5, EUR 5, (3), 12 ms and 1,5, but not level_1, 2nd or 3-jump.
 _AMOUNT = re.compile(r"(\W*|[A-Z]{3} )\d[\d.,'\s]*([eE][-+]?\d+)?(?!(st|nd|rd|th)$)([^\W\d_]+(/\w+)?)?\W*")
 
@@ -43,29 +50,23 @@ def from_table(chosen: EpisodeSet, options: DeriveOptions, out: Path) -> Values:
     """The joined values wait on the disk of `out`."""
     table = _Table(chosen.episodes, options)
     joined, texts = _join(table, chosen.rows, next(path for path in (out, *out.absolute().parents) if path.exists()))
-    each, step = (max(size // joined[:1].nbytes, 1) for size in (_FILE_BYTES, CHUNK_BYTES))
+    step = max(CHUNK_BYTES // joined[:1].nbytes, 1)
 
     def chunks(span: range) -> Chunks:
         for start in span[::step]:
-            rows = np.arange(start, min(start + step, span.stop))
-            if not options.dtype:
-                yield rows, joined[rows]
-                continue
-            values, bad = converted(torch.tensor(joined[rows]), options.dtype)
-            if bad.any():
-                place = chosen.episodes.place(start + int(bad.byte().argmax()))
-                raise DataError(f"{options.dtype} cannot hold the table's value at {place}. Choose another --dtype.")
-            yield rows, as_stored(values)
+            yield (rows := np.arange(start, min(start + step, span.stop))), [joined[rows]]
 
-    spans = [range(start, min(start + each, chosen.rows)) for start in range(0, chosen.rows, each)]
-    _, first = next(chunks(spans[0]))
-    return Values(
-        dtype=BFLOAT16 if options.dtype == BFLOAT16 else first.dtype.str,
-        first=first,
-        input_hash=hash_file(table.path),
-        parts=[Part(span, partial(chunks, span)) for span in spans],
-        texts=texts,
-    )
+    values = from_chunks(chosen, str(options.name), chunks, joined[:1].nbytes, options.dtype)
+    return replace(values, outputs=[replace(values.outputs[0], texts=texts)], input_hash=_hash(options.table))
+
+
+def _hash(table: TableSource) -> str:
+    if isinstance(table, Path):
+        return hash_file(table)
+    state = xxhash.xxh3_128(table.schema.remove_metadata().serialize())
+    for batch in table.to_batches(_HASHED_ROWS):
+        state.update(batch.serialize())
+    return state.hexdigest()
 
 
 def _zeros_on_disk(folder: Path, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
@@ -81,38 +82,54 @@ def _zeros_on_disk(folder: Path, dtype: np.dtype[Any], shape: tuple[int, ...]) -
 def _join(table: "_Table", rows: int, folder: Path) -> tuple[Array, tuple[str, ...]]:
     """The values [rows, ...], and the texts that they stand for, if any."""
     dtype, shape, texts = _survey(table)
+    dtype, texts, fill = _with_fill(table, dtype, texts)
     values, filled = _zeros_on_disk(folder, dtype, (rows, *shape)), _zeros_on_disk(folder, np.dtype(bool), (rows,))
     for found, piece in table.pieces():
         ordered = np.sort(found)
         twice = ordered[filled[ordered] | (np.diff(ordered, prepend=-1) == 0)]
         if len(twice):
-            raise DataError(
-                f"{table.path.name} has {table.episodes.place(twice[0])} twice. Keep one row for each step."
-            )
+            raise DataError(f"{table.name} has {table.episodes.place(twice[0])} twice. {_ONCE[len(table.places)]}")
         values[found], filled[found] = _coded(piece, texts) if texts else piece, True
         for row in found[np.isinf(values[found]).reshape(len(found), -1).any(1)][:1]:
             raise table.error(row, "is infinite", "Give each step a finite value.")
+    for _, own in table.episodes.rows().chunks(CHUNK_BYTES // 64) if fill is not None else ():
+        values[own[~filled[own]]], filled[own] = fill, True
     _check_complete(table, filled)
     if table.unknown:
         note(
-            f"{table.path.name} has rows of {count(len(table.unknown), 'episode')} that the store lacks or leaves "
+            f"{table.name} has rows of {count(len(table.unknown), 'episode')} that the store lacks or leaves "
             f"out ({listing(sorted(table.unknown))}). They are not read."
         )
     return values, texts
 
 
+def _with_fill(
+    table: "_Table", dtype: np.dtype[Any], texts: tuple[str, ...]
+) -> tuple[np.dtype[Any], tuple[str, ...], float | None]:
+    """The type and the texts that can also hold --fill, and its number."""
+    if table.fill is None:
+        return dtype, texts, None
+    if texts:
+        texts = tuple(sorted({*texts, word := unicodedata.normalize("NFC", table.fill)}))
+        return dtype, texts, texts.index(word)
+    word = {"true": "1", "false": "0"}.get(table.fill.lower(), table.fill)
+    if not (is_number(word) and isfinite(fill := float(word))):
+        raise OptionError(f"{table.column!r} holds numbers, so --fill must be a finite one too, not {table.fill!r}.")
+    with np.errstate(invalid="ignore", over="ignore"):
+        held = np.array(fill).astype(dtype)
+    return dtype if (np.isfinite(held) if dtype.kind == "f" else held == fill) else np.dtype(np.float64), texts, fill
+
+
 class _Table:
     def __init__(self, episodes: Episodes, options: DeriveOptions) -> None:
-        self.path, self.episodes = as_path("table", options.table), episodes
-        if not self.path.is_file():
-            raise OptionError(f"The table {self.path} is not a file. Give a Parquet, Arrow, CSV or JSON file.")
+        self._source, self.name, self.episodes = options.table, table_name(options.table), episodes
+        self.fill = None if options.fill is None else str(options.fill)
         self.unknown: set[int] = set()
         self._side = options.role and (options.alignment or "into")
         self._text = TextOptions(options.decimal, tuple(options.names or ()), options.encoding)
         self._by_id = np.argsort(episodes.ids)
-        _, first = next(table_batches(self.path, self.path.name, text=self._text), (0, {}))
-        self._columns = _choose_columns(self.path.name, first, str(options.name))
-        self.column = self._columns[-1]
+        _, first = next(table_batches(self._source, self.name, text=self._text), (0, {}))
+        self.places, self.column = _choose_columns(self.name, first, str(options.name))
 
     def needs(self, rows: Array) -> Array:
         """Whether each row must have a value. A reward is not needed where there is no action to earn it."""
@@ -124,19 +141,21 @@ class _Table:
     def pieces(self) -> Iterator[tuple[Array, Array]]:
         """Store rows and their values, none of which is null or NaN."""
         before = 0
-        for length, columns in table_batches(self.path, self.path.name, self._columns, self._text):
-            arrays = as_arrays(columns)
-            ids, steps, values = (arrays.get(column, np.full(length, None)) for column in self._columns)
-            known, rows = self._rows(self._integers(ids, "episode", before), self._integers(steps, "step", before))
+        for length, columns in table_batches(self._source, self.name, [*self.places.values(), self.column], self._text):
+            arrays, absent = as_arrays(columns), np.full(length, None)
+            numbers = [self._integers(arrays.get(name, absent), role, before) for role, name in self.places.items()]
             before += length
-            empty = _is_empty(values := values[known])
-            for row in rows[empty & self.needs(rows)][:1]:
-                raise self.error(row, "is empty or NaN", "Give each step a value.")
-            if not empty.all():
-                yield rows[~empty], _regular(np.ma.getdata(values)[~empty])
+            known, spans = self._rows(*numbers)
+            cells = arrays.get(self.column, absent)[known]
+            for lines, rows in spans.chunks(max(CHUNK_BYTES // max(cells[:1].nbytes, 64), 1)):
+                empty = _is_empty(values := cells[lines])
+                for row in rows[empty & self.needs(rows)][:1]:
+                    raise self.error(row, "is empty or NaN", "Give each step a value.")
+                if not empty.all():
+                    yield rows[~empty], _regular(np.ma.getdata(values)[~empty])
 
     def error(self, row: int, problem: str, remedy: str) -> DataError:
-        return DataError(f"In {self.path.name}, {self.column!r} {problem} at {self.episodes.place(row)}. {remedy}")
+        return DataError(f"In {self.name}, {self.column!r} {problem} at {self.episodes.place(row)}. {remedy}")
 
     def _integers(self, values: Array, role: str, before: int) -> Array:
         if values.ndim == 1 and values.dtype.kind in "iu" and not np.ma.is_masked(values):
@@ -145,45 +164,59 @@ class _Table:
         for number, cell in enumerate(cells, before + 1):
             if not (is_number(str(cell)) and float(cell).is_integer() and abs(float(cell)) < 2**63):
                 raise DataError(
-                    f"In row {number:,} of the data in {self.path.name}, the {role} is "
+                    f"In row {number:,} of the data in {self.name}, the {role} is "
                     f"{'empty' if cell is None else repr(cell)[:40]}. Episodes and steps must be whole numbers, as the "
                     "store's batches have them."
                 )
         return np.array([int(cell if str(cell).isdigit() else float(cell)) for cell in cells], np.int64)
 
-    def _rows(self, ids: Array, steps: Array) -> tuple[Array, Array]:
-        """Which of the table's rows are of the store's episodes, and the store's rows for those."""
+    def _rows(self, ids: Array, *steps: Array) -> tuple[Array, Ranges]:
+        """Which of the table's rows are of the store's episodes, and the store's rows for each of those.
+
+        `steps` are none for whole episodes, or the steps, or where the spans start and stop.
+        """
         episodes = self.episodes
         places = self._by_id[np.minimum(episodes.ids.searchsorted(ids, sorter=self._by_id), len(episodes) - 1)]
         known = episodes.ids[places] == ids
         self.unknown.update(np.unique(ids[~known]).tolist())
-        places, steps = places[known], steps[known]
-        last = (episodes.stops - episodes.origins)[places] - 1
-        for wrong in np.flatnonzero((steps < 0) | (steps > last))[:1]:
+        places = places[known]
+        lengths = (episodes.stops - episodes.origins)[places]
+        starts, stops = (steps[0][known], steps[-1][known] + (len(steps) == 1)) if steps else (0 * lengths, lengths)
+        for at in np.flatnonzero((starts < 0) | (stops > lengths) | (starts >= stops))[:1]:
+            given = f"step {starts[at]}" if len(steps) == 1 else f"start {starts[at]} and stop {stops[at]}"
+            rule = "with one for each observation" if len(steps) == 1 else "and let `stop` be the first after the span"
             raise DataError(
-                f"{self.path.name} has episode {episodes.ids[places[wrong]]}, step {steps[wrong]}, but in the store "
-                f"that episode has the steps 0 to {last[wrong]}. Count the steps from 0, with one for each observation."
+                f"{self.name} has episode {episodes.ids[places[at]]}, {given}, but in the store that episode has the "
+                f"steps 0 to {lengths[at] - 1}. Count the steps from 0, {rule}."
             )
-        return known, episodes.origins[places] + steps
+        return known, Ranges(episodes.origins[places] + starts, stops - starts)
 
 
-def _choose_columns(file: str, columns: Collection[str], name: str) -> tuple[str, str, str]:
-    """Those of the episode, the step and the values."""
+def _choose_columns(file: str, columns: Collection[str], name: str) -> tuple[dict[str, str], str]:
+    """Those that say which rows are meant, by their roles, and that of the values."""
     if not columns:
-        raise DataError(f"{file} has no rows. It needs one for each step of each episode.")
-    roles = usual_roles(columns)
-    for role in ("episode", "step"):
-        if role not in roles:
-            raise DataError(f"{file} has no {role} column among {listing(columns)}. Name that column {role!r}.")
-    episode, step = roles["episode"][0], roles["step"][0]
-    others = [column for column in columns if column not in (episode, step, "__index_level_0__")]  # pandas' index
+        raise DataError(f"{file} has no rows. It needs one for each step, span or episode.")
+    roles, start, stop = usual_roles(columns), names.first_of(["start"], columns), names.first_of(["stop"], columns)
+    if "episode" not in roles:
+        raise DataError(f"{file} has no episode column among {listing(columns)}. Name that column 'episode'.")
+    places = {"episode": roles["episode"][0]}
+    if "step" in roles:
+        places["step"] = roles["step"][0]
+    elif start and stop:
+        places |= {"start": start, "stop": stop}
+    others = [column for column in columns if column not in (*places.values(), "__index_level_0__")]  # pandas' index
     chosen = names.match(name, others) or (others[0] if len(others) == 1 else None)
+    if len(places) == 1 and (bounds := [own for own in others if own != chosen and _BOUND.search(own)]):
+        raise DataError(
+            f"{file} has {listing(map(repr, bounds))}, so its rows may not be whole episodes. Name the columns 'step', "
+            "or 'start' and 'stop', where a stop is the first step after its span. For whole episodes, leave them out."
+        )
     if chosen is None:
         raise DataError(
-            f"{file} has no column {name!r}. Besides the episode and the step it has: {listing(others)}. "
+            f"{file} has no column {name!r}. Besides {listing(places.values())} it has: {listing(others)}. "
             "Give the new stream the name of the column to take."
         )
-    return episode, step, chosen
+    return places, chosen
 
 
 def _is_empty(values: Array) -> Array:
@@ -228,7 +261,7 @@ def _survey(table: _Table) -> tuple[np.dtype[Any], tuple[int, ...], tuple[str, .
             words.update(zip(values.tolist(), rows.tolist(), strict=True))
             uses.update(values.tolist())
             if problem := too_much_text(words):
-                raise DataError(f"Cannot keep {table.column!r} of {table.path.name}: {problem}. Save it as numbers.")
+                raise DataError(f"Cannot keep {table.column!r} of {table.name}: {problem}. Save it as numbers.")
         else:
             dtype, shape = np.result_type(dtype, values.dtype), values.shape[1:]
     if words and all(map(is_number, words)):  # numbers that were saved as text
@@ -238,7 +271,7 @@ def _survey(table: _Table) -> tuple[np.dtype[Any], tuple[int, ...], tuple[str, .
     spellings: dict[str, str] = {}
     if twins := [word for word in words if spellings.setdefault(word.casefold().strip(" ."), word) != word]:
         other = spellings[twins[0].casefold().strip(" .")]
-        warn(f"{table.path.name} has both {other[:40]!r} and {twins[0][:40]!r}, and each spelling gets its own code.")
+        warn(f"{table.name} has both {other[:40]!r} and {twins[0][:40]!r}, and each spelling gets its own code.")
     return np.dtype(np.int32) if words else dtype, shape, tuple(sorted(words))
 
 
@@ -265,7 +298,7 @@ def _check_complete(table: _Table, filled: Array) -> None:
     pieces = (rows[~filled[rows] & table.needs(rows)] for _, rows in table.episodes.rows().chunks(CHUNK_BYTES // 64))
     if gaps := [(int(rows[0]), len(rows)) for rows in pieces if len(rows)]:
         raise DataError(
-            f"{table.path.name} has no row for {table.episodes.place(gaps[0][0])}, and lacks "
+            f"{table.name} has no row for {table.episodes.place(gaps[0][0])}, and lacks "
             f"{count(sum(size for _, size in gaps), 'row')} in all. It needs one for each observation, from step 0 to "
-            "an episode's last state."
+            "an episode's last state. Or give the others a value with --fill."
         )

@@ -6,6 +6,7 @@ batch's tensors goes through `on_tensors`, so that such a key comes along.
 
 import sys
 from collections.abc import Callable, Mapping
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, TypeGuard
 
@@ -21,6 +22,7 @@ from rl_prep.core.draws import Draws
 from rl_prep.core.plans import Finish, Plan, Read, convert
 from rl_prep.core.streams import Stream
 from rl_prep.disk.manifest import digest
+from rl_prep.recipes.samples import Samples
 from rl_prep.sets.dataset import Dataset
 
 Batch = dict[str, torch.Tensor]  # but a key of texts holds a list of strings
@@ -90,7 +92,7 @@ class Batcher:
     def __init__(self, dataset: Dataset, split: str, normalizer: TorchNormalizer, cropping: Cropping) -> None:
         self.dataset, self.normalizer, self.aliases = dataset, normalizer, dataset.recipe.aliases
         self.split, self.samples = split, dataset.samples(split)
-        self._cropping = cropping
+        self._cropping, self._augments = cropping, split == "train"
         self.draws = self.samples.draws or (bool(cropping) and split == "train")  # whether epochs differ
         self.fingerprint = digest([dataset.fingerprint, split])
         self.executor = Executor(self.aliases)
@@ -101,9 +103,21 @@ class Batcher:
         cameras = (self.samples.set.cameras[name] for name in self.samples.cameras)
         self.encoded = [camera for camera in cameras if not camera.is_decoded]
 
+    def with_samples(self, samples: Samples, identity: object) -> "Batcher":
+        """For some of its samples, which `identity` tells from any others."""
+        part = copy(self)
+        part.samples, part.fingerprint = samples, digest([self.fingerprint, identity])
+        return part
+
+    def on_every_row(self) -> "Batcher":
+        """For looking at episodes: crops are in the middle, and nothing is shifted."""
+        whole = Batcher(self.dataset.on_every_row(), self.split, self.normalizer, self._cropping)
+        whole._augments = False
+        return whole
+
     @refusing_too_large
     def plan(self, index: Array, draws: Draws) -> Plan:
-        return self._cropping.applied(self.samples.plan(index, draws), draws if self.split == "train" else None)
+        return self._cropping.applied(self.samples.plan(index, draws), draws if self._augments else None)
 
     def first_plan(self) -> Plan:
         """That of one sample, from which to learn the keys, shapes and types."""

@@ -25,7 +25,7 @@ from rl_prep.core.messages import count, size_option, size_text
 from rl_prep.disk.camera import Camera
 from rl_prep.disk.manifest import array_digest, digest
 from rl_prep.loading.order import Shares
-from rl_prep.recipes.base import Samples
+from rl_prep.recipes.samples import Samples
 
 # These decide the order, so a change refuses the states that users have saved.
 _FEWEST_ROWS = 32  # of a block, against the cost of a seek

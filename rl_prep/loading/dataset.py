@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import cached_property, partial
 from itertools import chain
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -16,12 +16,13 @@ from torch.utils.data._utils.collate import default_collate_fn_map  # torch docu
 from rl_prep.batches.cropping import Cropping
 from rl_prep.core.arrays import Array
 from rl_prep.core.draws import Draws
-from rl_prep.core.errors import FolderError
+from rl_prep.core.errors import FolderError, OptionError
 from rl_prep.core.ids import Ids
-from rl_prep.core.options import StrPath, parse_resize, whole
+from rl_prep.core.messages import count, listing, shape_text
+from rl_prep.core.options import Rule, StrPath, parse_resize, whole
 from rl_prep.core.plans import convert
 from rl_prep.core.progress import warn
-from rl_prep.disk.manifest import CompactManifest, StoreManifest
+from rl_prep.disk.manifest import CompactManifest, StoreManifest, array_digest
 from rl_prep.loading.batcher import Batch, Batcher, TorchNormalizer, remembered_cropping
 from rl_prep.loading.epoch import NumberInEpoch, SharedEpoch, is_forwarded
 from rl_prep.recipes.base import Recipe
@@ -36,6 +37,8 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
     `recipe` defaults to the folder's own, and for a bare store to `Windows(context=9)`. `normalize` and `dtype`
     default to what compact shards were made with, else to "symmetric" ("unit" under LeRobot's keys) and float32.
     """
+
+    __selections: tuple[tuple[Array, int], ...] = ()  # each with the epoch whose rows it keeps
 
     def __init__(
         self,
@@ -54,6 +57,7 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
         episodes: Ids | None = None,
         exclude: Ids | None = None,
         where: Sequence[str] = (),
+        rows: Sequence[str] = (),
     ) -> None:
         self._seed = whole("seed", seed)
         dataset = open_dataset(path, self._seed)
@@ -65,6 +69,8 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
         size = None if resize is None else parse_resize(resize)
         cropping = remembered_cropping(dataset).overridden(crop, shift, draw_per)
         self._batcher = Batcher(dataset.resized(size, fit), split, normalizer, cropping)
+        if rows := Rule("", list).check("rows", rows or ()):
+            self._batcher = self._batcher.with_samples(self._batcher.samples.passing(rows), sorted(rows))
         self._fingerprint, self._form = self._batcher.fingerprint, _form(self._batcher, cropping)
         if recipe is not None or isinstance(dataset.folder.manifest, StoreManifest):  # else `build` has said them
             for message in () if "_reopen" in vars(self) else self._batcher.samples.warnings:
@@ -83,6 +89,7 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
             crop=crop,
             shift=shift,
             draw_per=draw_per,
+            rows=rows,
             **asdict(chosen),
         )
 
@@ -116,6 +123,71 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
     def texts(self) -> dict[str, tuple[str, ...]]:
         """For each column whose numbers stand for text, such as `task_index`, the text of each number."""
         return {name: column.texts for name, column in self._batcher.dataset.set.columns.items() if column.texts}
+
+    @cached_property
+    def label_names(self) -> tuple[str, ...] | None:
+        """What a critic set's labels are of, in the order of their last axis where there are several."""
+        return self._batcher.dataset.recipe.label_names
+
+    @cached_property
+    def prior(self) -> dict[str, float] | None:
+        """Each class's share of this split's rows before oversampling. None where labels have no classes."""
+        dataset = self._batcher.dataset
+        if dataset.recipe.label_names is None:
+            return None
+        labels = dataset.natural_samples(self._batcher.split).table(["labels"])["labels"]
+        return {name: len(places) / len(labels) for name, places in dataset.recipe.classes(labels).items()} or None
+
+    def table(self, *columns: str) -> dict[str, Array]:
+        """A value for each sample, without decoding a frame: `index`, `episode`, `step`, `labels` or a column's."""
+        names = Rule("", list).check("columns", columns or ("episode", "step"))
+        return self._batcher.samples.table(names, Draws(self._seed, self.__named_epoch(), np.empty(0)))
+
+    def select(self, indices: slice | Sequence[int] | Array | torch.Tensor) -> Self:
+        """A dataset of these samples, in this order. A mask chooses the samples at which it is true."""
+        size = len(self._batcher.samples)
+        numbers = np.arange(*indices.indices(size)) if isinstance(indices, slice) else np.asarray(indices)
+        if numbers.dtype == bool:
+            if numbers.shape != (size,):
+                raise OptionError(f"A mask needs a value for each of the {size:,} samples, but has {numbers.shape}.")
+            numbers = np.flatnonzero(numbers)
+        if not numbers.size:
+            raise OptionError("select was given no sample. Loosen the choice.")
+        chosen, own = object.__new__(type(self)), vars(self)
+        vars(chosen).update(own, _epochs=own["_epochs"] and SharedEpoch())
+        chosen.__select(_checked(numbers.reshape(-1) if not numbers.ndim else numbers, size), self.__named_epoch())
+        return chosen
+
+    def __named_epoch(self) -> int:
+        return self._epochs.get() if self._epochs else 0
+
+    def __select(self, numbers: Array, epoch: int) -> None:
+        samples = self._batcher.samples
+        identity = [array_digest(numbers), *[self._seed, epoch] * samples.is_redrawn]
+        self._batcher = self._batcher.with_samples(samples.only(numbers, Draws(self._seed, epoch, numbers)), identity)
+        self.__selections += ((numbers, epoch),)
+
+    @cached_property
+    def _every_row(self) -> Batcher:
+        return self._batcher.on_every_row()
+
+    def episode(self, id: int) -> Batch:
+        """One batch with a sample for each row of an episode, in order, whichever of them this dataset has."""
+        batcher = self._every_row
+        if not len(numbers := batcher.samples.of_episode(whole("id", id))):
+            known = listing(batcher.samples.episodes.ids[batcher.samples.sizes > 0], 20)
+            raise OptionError(f"The {batcher.split} split has no sample of episode {id}. Its episodes are: {known}.")
+        plan = batcher.plan(numbers, Draws(self._seed, self.__named_epoch(), numbers))
+        return batcher.batches(batcher.prepare(plan), len(numbers))[0]
+
+    def __repr__(self) -> str:
+        dataset, samples = self._batcher.dataset, self._batcher.samples
+        options = ", ".join(f"{name}={value!r}" for name, value in dataset.recipe.changed().items())
+        observed = listing(f"{name} {shape_text(samples.set.streams[name].shape)}" for name in samples.obs)
+        return (
+            f"<{type(self).__name__} of {dataset.folder.path}: {type(dataset.recipe).__name__}({options}), "
+            f"{self._batcher.split} split, {count(len(samples), 'sample')}, observing {observed}>"
+        )
 
     def set_epoch(self, epoch: int) -> None:
         """Make this epoch's draws from now on, also in a DataLoader's workers, instead of fresh ones in each pass."""
@@ -156,12 +228,7 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
         return _as_samples(batch | {key: batch[key].clone() for key in self._batcher.aliases if key in batch})
 
     def _batch(self, numbers: Array, first: object = None) -> Batch:
-        size, batcher = len(self._batcher.samples), self._batcher
-        if numbers.ndim > 1 or numbers.dtype.kind not in "iu":
-            raise TypeError("Index the dataset with an integer, a slice or a flat list of integers.")
-        if len(outside := numbers[(numbers < -size) | (numbers >= size)]):
-            raise IndexError(f"There is no sample {outside[0]}: the dataset has {size:,}.")
-        numbers = numbers.astype(np.int64) % size
+        numbers, batcher = _checked(numbers, len(self._batcher.samples)), self._batcher
         plan = batcher.plan(numbers, Draws(self._seed, self.__epoch(numbers, first), numbers))
         return batcher.batches(batcher.prepare(plan), len(numbers))[0]
 
@@ -177,7 +244,7 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
 
     def __getstate__(self) -> dict[str, Any]:
         """Spawned workers open the folder again, instead of being sent its mapped files."""
-        return {name: value for name, value in vars(self).items() if name != "_batcher"}
+        return {name: value for name, value in vars(self).items() if name not in ("_batcher", "_every_row")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._reopen = state["_reopen"]  # which tells `__init__` that the warnings were said before
@@ -192,9 +259,19 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
                 f"{self._batcher.dataset.folder.path} changed after the dataset was opened: {', '.join(changes)}. "
                 "Open it again, or make the folder as it was."
             )
+        for numbers, epoch in state.get("_EpisodeDataset__selections", ()):
+            self.__select(numbers, epoch)
         vars(self).update(state)
         if "_epochs" not in state:  # release 0.1 pickled a plain number
             self.set_epoch(state["_epoch"])
+
+
+def _checked(numbers: Array, size: int) -> Array:
+    if numbers.ndim > 1 or numbers.dtype.kind not in "iu":
+        raise TypeError("Index the dataset with an integer, a slice or a flat list of integers.")
+    if len(outside := numbers[(numbers < -size) | (numbers >= size)]):
+        raise IndexError(f"There is no sample {outside[0]}: the dataset has {size:,}.")
+    return numbers.astype(np.int64) % size
 
 
 def _form(batcher: Batcher, cropping: Cropping) -> dict[str, Any]:

@@ -98,11 +98,12 @@ class Loader:
         episodes: Ids | None = None,
         exclude: Ids | None = None,
         where: Sequence[str] = (),
+        rows: Sequence[str] = (),
     ) -> None:
         self._seed, self._drop_last, self._ranks = whole("seed", seed), bool(drop_last), Ranks.of(rank, world_size)
         given: dict[str, Any] = {"split": split, "resize": resize, "normalize": normalize, "dtype": dtype}
         given |= {"fit": fit, "crop": crop, "shift": shift, "draw_per": draw_per}
-        given |= {"episodes": episodes, "exclude": exclude, "where": where or None}
+        given |= {"episodes": episodes, "exclude": exclude, "where": where or None, "rows": rows or None}
         opening = {name: value for name, value in given.items() if value is not None}
         drawing = Drawing(bool(shuffle), weights, sample_by, shares, order, pool, cache)
         self._supply = open_supply(data, opening, batch_size, self._drop_last, drawing)
@@ -155,6 +156,16 @@ class Loader:
     def __len__(self) -> int:
         """This rank's batches in an epoch."""
         return self._schedule(self._ranks.own, self._world_size()).batches
+
+    def __repr__(self) -> str:
+        (size, batch_size), ranks = self._supply.samples, self._world_size()
+        order = self._supply.order_settings.get("order", "shuffled" if self._supply.shuffle else "in order")
+        order = "by weight" if self._supply.current_weights else order
+        data = f"ready-made shards with {count(size, 'sample')}" if self.dataset is None else repr(self.dataset)
+        return (
+            f"<{type(self).__name__}: {count(len(self), 'batch')} of {batch_size}, {order}, rank {self._ranks.own} of "
+            f"{ranks}, epoch {self.epoch}, on {self._device}, over {data}>"
+        )
 
     @property
     def epoch(self) -> int:

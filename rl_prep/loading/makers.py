@@ -22,6 +22,7 @@ from rl_prep.loading.batcher import Batcher, Made, Pending, TorchNormalizer
 from rl_prep.loading.blocks import BlockOrder
 from rl_prep.loading.order import Order
 from rl_prep.loading.schedule import Schedule
+from rl_prep.loading.streams import StreamOrder
 
 _AHEAD_SAMPLES, _AHEAD_VALUES, _AHEAD_BATCHES = 16_384, 2 << 20, 64
 _GROUP_BYTES, _GROUP_BATCHES = 32 << 20, 8
@@ -51,7 +52,7 @@ class FromSamples:
     def __init__(
         self,
         batcher: Batcher,
-        order: Order | BlockOrder,
+        order: Order | BlockOrder | StreamOrder,
         schedule: Schedule,
         caches: Caches | None = None,
         buffers: Buffers | None = None,
@@ -94,7 +95,9 @@ class FromSamples:
     def plan(self, epoch: int, positions: Array) -> Plan:
         schedule = self.schedule
         draws = Draws(schedule.seed, epoch, self._wrapped(positions), schedule.global_batch)
-        plan = self.batcher.plan(self.order.samples(draws), draws)
+        plan = self.batcher.plan(index := self.order.samples(draws), draws)
+        if isinstance(self.order, StreamOrder):
+            plan |= {"continues": schedule.stay_in_place(positions) & self.batcher.samples.follows(index)}
         return plan | {"repeat": positions >= schedule.size} if schedule.marks_repeats else plan
 
     def _wrapped(self, positions: Array) -> Array:

@@ -9,17 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from rl_prep.core import names
 from rl_prep.core.arrays import Array
 from rl_prep.core.draws import Draws, Permutation, key
 from rl_prep.core.errors import OptionError
+from rl_prep.core.facts import reduced
 from rl_prep.core.messages import listing
 from rl_prep.core.options import number
 from rl_prep.core.progress import note
 from rl_prep.core.ranges import Ranges
 from rl_prep.core.streams import Stream
 from rl_prep.disk.manifest import digest
-from rl_prep.recipes.base import Samples
-from rl_prep.sets.facts import reduced
+from rl_prep.recipes.samples import Samples
 
 _WIDEST_SUM = 2.0**200
 
@@ -66,10 +67,10 @@ class Groups:
     """Draws by share: first a value of a column, such as a source or a task, then one of its samples."""
 
     def __init__(self, samples: Samples, name: str, shares: Mapping[Any, float] | None) -> None:
-        column, counts = samples.set.columns[samples.set.find(name, "sample_by")], samples.ranges.counts
+        column, counts = samples.set.columns[samples.set.find(name, "sample_by")], samples.sizes
         values, groups = np.unique(_values(samples, column)[counts > 0], return_inverse=True)
         order = np.flatnonzero(counts)[np.argsort(groups, kind="stable")]
-        self._samples = Ranges((samples.ranges.ends - counts)[order], counts[order])
+        self._samples = Ranges((np.cumsum(counts) - counts)[order], counts[order])
         self._sizes = np.bincount(groups, counts[counts > 0]).astype(np.int64)
         self._firsts = np.cumsum(self._sizes) - self._sizes
         self._sums = np.cumsum(shared := _shares(column, values, shares))
@@ -96,6 +97,19 @@ def _check_weights(values: Array, index: Array | None = None) -> None:
     if len(bad := np.flatnonzero(~(np.isfinite(values) & (values >= 0)))):
         sample = bad[0] if index is None else index[bad[0]]
         raise OptionError(f"weights must be finite and not negative, but weight {sample} is {values[bad[0]]}.")
+
+
+def column_weights(samples: Samples, name: str) -> Array:
+    values, column = samples.table([name], option="weights")[name], names.match(name, samples.set.columns)
+    if values.ndim > 1 or (column and samples.set.columns[column].texts):
+        raise OptionError(f"weights needs one number a sample, which {name!r} does not have. Give another column.")
+    for bad in np.flatnonzero(~(np.isfinite(values) & (values >= 0)))[:1]:
+        place = samples.only(np.array([bad])).table(["episode", "step"])
+        raise OptionError(
+            f"weights must be finite and not negative, but {name!r} is {values[bad]:g} at episode "
+            f"{place['episode'][0]}, step {place['step'][0]}. Compute weights from dataset.table({name!r}) instead."
+        )
+    return values
 
 
 class Weights:

@@ -135,6 +135,12 @@ class Schedule:
         positions: Array = numbers * self.global_batch + starts + slots
         return positions
 
+    def stay_in_place(self, positions: Array) -> Array:
+        """Whether each stands in the same place of this rank's batch as the position one global batch before it."""
+        last = self.positions(self.batches - 1, 1)
+        moved = last[last % self.global_batch != self.rank * self.batch_size + np.arange(len(last))]
+        return np.asarray((positions >= self.global_batch) & (positions < self.size) & ~np.isin(positions, moved))
+
     def group(self, first: int, most: int) -> int:
         """How many batches from `first` on to make at once, up to a multiple of `most`. Only the last is short."""
         last = self.batches - 1

@@ -27,9 +27,11 @@ from rl_prep.loading.blocks import BlockOrder, Blocks
 from rl_prep.loading.dataset import EpisodeDataset, batcher_of, overrides_getitem
 from rl_prep.loading.device import Mover
 from rl_prep.loading.makers import BatchMaker, FromBlocks, FromSamples
-from rl_prep.loading.order import Groups, Order, Shares, Weights
+from rl_prep.loading.order import Groups, Order, Shares, Weights, column_weights
 from rl_prep.loading.ready_made import FromReadyMade, ReadyMade
 from rl_prep.loading.schedule import Schedule, local_ranks
+from rl_prep.loading.streams import StreamOrder
+from rl_prep.recipes.samples import Samples
 
 _BY_PLACE = ("step", "episode")  # any other `sample_by` names a column
 _CACHE_SHARE = 4  # by default, the caches of a machine's ranks take a quarter of its memory
@@ -74,13 +76,28 @@ class Drawing:
             raise OptionError('shares needs a column to sample by, such as sample_by="source".')
         if (self.weights is not None) + (self.sample_by != "step") + (not self.shuffle) > 1:
             raise OptionError("weights, sample_by and shuffle=False each decide the order. Give only one.")
-        if choice("order", self.order, ("global", "blocks")) == "blocks" and self.weights is not None:
+        is_drawn = self.weights is not None or self.sample_by != "step"
+        if choice("order", self.order, ("global", "blocks", "streams")) == "streams" and is_drawn:
+            raise OptionError('order="streams" gives each sample once and in order. Leave out weights and sample_by.')
+        if self.order == "blocks" and self.weights is not None:
             raise OptionError(
                 'weights draw from all the samples at once, which order="blocks" cannot. Use order="global", or give '
                 "groups of episodes their share with sample_by and shares."
             )
         _size("pool", self.pool)
         _check_memory("cache", _size("cache", self.cache or 0))
+
+    def check(self, samples: Samples) -> None:
+        if samples.is_redrawn and self.weights is not None:
+            raise OptionError(
+                "These samples are drawn afresh each epoch, so a weight would go to another one each time. Leave out "
+                "weights, or fix the samples with dataset.select."
+            )
+        by_place = f"sample_by={self.sample_by!r}" if self.sample_by != "step" else f'order="{self.order}"'
+        if samples.disorder and (self.sample_by, self.order) != ("step", "global"):
+            raise OptionError(f"{by_place} needs samples in the order of their rows, but {samples.disorder}.")
+        if self.order == "streams" and "continues" in samples.keep | samples.keep_with_action | samples.keep_exact:
+            raise OptionError('order="streams" adds the key `continues`, which a kept column has. Leave that out.')
 
 
 @cache
@@ -93,7 +110,7 @@ def _frame_bytes(batcher: Batcher) -> int:
     """At most, of all the frames that have to be decoded."""
     samples, reach = batcher.samples, batcher.samples.reach
     rows = len(samples.episodes.rows())
-    rows = rows if reach.elsewhere else min(rows, len(samples) * reach.length)
+    rows = rows if samples.reads_anywhere else min(rows, len(samples) * reach.length)
     return rows * sum(prod(camera.shape) for camera in batcher.encoded)
 
 
@@ -104,7 +121,7 @@ def _advise_blocks(batcher: Batcher, room: int) -> None:
     apart = max(len(rows) / np.count_nonzero(camera.cheap_starts(rows)) for camera in batcher.encoded)
     each = (reach.rows + (apart - 1) / 2) * (1 - room / size)
     in_blocks = len(samples.episodes.rows()) / len(samples)
-    if each >= _SEVERAL_TIMES * in_blocks and each >= _SEVERAL_TIMES and not reach.elsewhere:
+    if each >= _SEVERAL_TIMES * in_blocks and each >= _SEVERAL_TIMES and not samples.reads_anywhere:
         warn(
             f"The decoded frames take {size_text(size)}, which is more than the cache holds. So the loader decodes "
             f'about {each:.0f} for each sample, where order="blocks" would decode each frame once an epoch.'
@@ -158,6 +175,7 @@ class Supply(ABC):
 
 class _Samples(Supply):
     _pool: int | None = None  # for the order "blocks"
+    _in_streams = False
     _cache: int | None = None
     _caches: tuple[int, Caches] | None = None  # with the process that they belong to
     _has_advised = False
@@ -173,8 +191,10 @@ class _Samples(Supply):
         self.fingerprint, self.size, self.shuffle = batcher.fingerprint, len(data), drawing.shuffle
         default = batcher.dataset.store.batches.batch_size
         self.batch_size = default if batch_size is None else whole("batch_size", batch_size, 1)
-        weights = None if drawing.weights is None else Weights(drawing.weights, self.size)
-        counts = batcher.samples.ranges.counts if sample_by == "episode" else None
+        drawing.check(batcher.samples)
+        self._in_streams = drawing.order == "streams"
+        weights = None if drawing.weights is None else Weights(self._numbers(drawing.weights), self.size)
+        counts = batcher.samples.sizes if sample_by == "episode" else None
         groups = None if sample_by in _BY_PLACE else Groups(batcher.samples, sample_by, drawing.shares)
         self.sample_by = groups.identity if groups else sample_by
         self._order = Order(self.size, self.shuffle, weights, counts, groups)
@@ -183,6 +203,9 @@ class _Samples(Supply):
             self._pool = _size("pool", drawing.pool)
             by_episode = None if counts is None else Shares(np.arange(len(counts)), (counts > 0).astype(float))
             self._shares = groups.shares if groups else by_episode
+
+    def _numbers(self, weights: Any) -> Any:
+        return column_weights(batcher_of(self._data).samples, weights) if isinstance(weights, str) else weights
 
     @property
     def is_held_out(self) -> bool:
@@ -206,6 +229,8 @@ class _Samples(Supply):
 
     @property
     def order_settings(self) -> dict[str, Any]:
+        if self._in_streams:
+            return {"order": "streams"}
         return {"order": "blocks", "pool": self._pool, "blocks": self._blocks.identity} if self._blocks else {}
 
     def check(self, schedule: Schedule) -> None:
@@ -234,7 +259,7 @@ class _Samples(Supply):
                 f"The pool holds too few blocks to give each of {schedule.world_size} ranks its own, so several decode "
                 f'the same. With pool="{size_option(pool)}" each block is decoded once.'
             )
-        elif not self._blocks and not self._order.weights:
+        elif not self._blocks and not self._order.weights and not self._in_streams:
             _advise_blocks(batcher_of(self._data), self._room())
 
     def maker(self, schedule: Schedule, mover: Mover) -> BatchMaker:
@@ -244,10 +269,12 @@ class _Samples(Supply):
         batcher, rest = batcher_of(self._data), (schedule, self._own_caches(), mover.buffers, not mover.is_cpu)
         if self._blocks:
             return FromBlocks(batcher, BlockOrder(self._blocks, schedule.global_batch, self.shuffle), *rest)
+        if self._in_streams:
+            return FromSamples(batcher, StreamOrder(batcher.samples, schedule.global_batch, self.shuffle), *rest)
         return FromSamples(batcher, self._order, *rest)
 
     def set_weights(self, values: Any, index: Any = None) -> None:
-        self._order.set_weights(values, index)
+        self._order.set_weights(self._numbers(values), index)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_caches", "_blocks")}

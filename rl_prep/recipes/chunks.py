@@ -6,10 +6,10 @@ With history 2 and horizon 3, the states 10 11 12 13 and the actions 1 2 3 give 
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from math import prod
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from rl_prep.core.options import option
 from rl_prep.core.plans import Keys, Plan, Read, around
 from rl_prep.core.ranges import Ranges
 from rl_prep.core.streams import Stream
-from rl_prep.recipes.base import Decisions, Reach, Recipe, Samples, Split, some_of
+from rl_prep.recipes.base import Decisions, Recipe
 from rl_prep.recipes.cards import Card, Panel, Sample, Table, place, under
 from rl_prep.recipes.chunk_actions import (
     Pairs,
@@ -36,6 +36,7 @@ from rl_prep.recipes.chunk_actions import (
     periods,
     state_dimensions,
 )
+from rl_prep.recipes.samples import Reach, Samples, Split, some_of
 
 _PART_VALUES = 1 << 21
 _LEROBOT_KEYS = ("action", "action_is_pad", "episode_index", "frame_index", "index", "episode", "step", "repeat")
@@ -60,6 +61,7 @@ class Chunks(Recipe):
     name = "chunks"
     purpose = "Make action chunks for policies, with a history of observations."
     example = "--horizon 16 --history 2 --start -1"
+    every_row: ClassVar[Mapping[str, Any]] = {"pad": True}
 
     horizon: int = option(16, "Actions in a chunk.", low=1)
     history: int = option(1, "Observations up to the sample's own row.", low=1)
@@ -136,7 +138,7 @@ class Chunks(Recipe):
                 f"over each {stride} real actions in your loop.",
             )
 
-    def samples(self, split: Split) -> "ChunkSamples":
+    def make_samples(self, split: Split) -> "ChunkSamples":
         return (LeRobotChunkSamples if self.keys == "lerobot" else ChunkSamples)(self, split)
 
     def _parts(self, sample: Sample) -> ChunkParts:
@@ -145,7 +147,7 @@ class Chunks(Recipe):
         observed = under(sample, "pixel_values", "observations")
         return ChunkParts(observed, sample["valid"], sample["actions"], sample["action_valid"])
 
-    def card(self, sample: Sample) -> Card:
+    def cards(self, sample: Sample) -> list[Card]:
         parts, panels = self._parts(sample), []
         for slot in range(self.history)[-_MOST_PANELS:]:
             tiles = {name: values[slot] for name, values in parts.observed.items()}
@@ -155,7 +157,7 @@ class Chunks(Recipe):
             else:
                 panels.append(Panel(tiles, ["padding"], "padding"))
         real = np.count_nonzero(parts.action_valid)
-        return Card(place(sample), panels, {f"actions, {real} of {self.horizon} real": parts.actions})
+        return [Card(place(sample), panels, {f"actions, {real} of {self.horizon} real": parts.actions})]
 
     def moment(self, sample: Sample) -> Sample:
         parts = self._parts(sample)
@@ -173,6 +175,7 @@ class Chunks(Recipe):
 
 class ChunkSamples(Samples):
     keys: ClassVar[tuple[str, ...]] = ("pixel_values", "observations", "actions", "valid", "action_valid", "task_index")
+    side = "from"
 
     def __init__(self, recipe: Chunks, split: Split) -> None:
         columns = split.set.columns
@@ -288,8 +291,7 @@ class LeRobotChunkSamples(ChunkSamples):
 
     def __init__(self, recipe: Chunks, split: Split) -> None:
         super().__init__(recipe, split)
-        named = (self.set.columns.get(name) for name in _TASK_KEYS)
-        self._task = next((column for column in named if column and column.texts and column.shape in ((), (1,))), None)
+        self._task = self.set.task
         self._texts = np.array(self._task.texts if self._task else (), object)
         self._check_keys()
         if self._task:
@@ -301,13 +303,15 @@ class LeRobotChunkSamples(ChunkSamples):
         by_row = self.recipe.decisions.get("index") == "row"
         return {"rows": self.episodes.starts, "index": self._first_indices} if by_row else {}
 
-    def numbers(self, index: Array, episodes: Array, rows: Array) -> Array:
+    def numbers(self, index: Array, episodes: Array, rows: Array) -> Keys:
         match self.recipe.decisions.get("index"):
             case "column":
-                return self.set.columns["index"].take(self.step_rows("index", episodes, rows)).ravel().astype(np.int64)
+                numbers = self.set.columns["index"].take(self.step_rows("index", episodes, rows)).ravel()
             case "row":
-                return np.asarray(rows + self._first_indices.take(episodes) - self.episodes.starts.take(episodes))
-        return super().numbers(index, episodes, rows)
+                numbers = rows + self._first_indices.take(episodes) - self.episodes.starts.take(episodes)
+            case _:
+                numbers = index
+        return {"sample_index": index.copy(), "index": numbers.astype(np.int64)}
 
     def _check_keys(self) -> None:
         masks = [f"{name}_is_pad" for name in self.obs]
@@ -344,7 +348,6 @@ class LeRobotChunkSamples(ChunkSamples):
         keys |= {"action": actions, "action_is_pad": ~action_valid, **self.task_keys(episodes, rows)}
         keys["episode_index"] = self.episodes.ids.take(episodes)
         keys["frame_index"] = rows - self.episodes.origins.take(episodes)
-        keys["sample_index"] = index.copy()
         return Plan(keys | self.kept(seen, actions.rows))
 
 

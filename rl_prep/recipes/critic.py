@@ -1,43 +1,66 @@
 """Critic sets: a frame, alone or after some context, with a label such as how near an event is."""
 
-from collections.abc import Collection, Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from fnmatch import fnmatchcase
+from math import prod
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from rl_prep.core import names
 from rl_prep.core.arrays import Array
 from rl_prep.core.counts import SplitCounts
-from rl_prep.core.draws import Draws
 from rl_prep.core.episode_set import EpisodeSet
-from rl_prep.core.errors import DataError, OptionError
+from rl_prep.core.errors import OptionError
+from rl_prep.core.facts import reduced
 from rl_prep.core.messages import count, listing, shell_word
-from rl_prep.core.options import option
-from rl_prep.core.plans import Keys, Plan, around
-from rl_prep.core.ranges import Ranges
-from rl_prep.recipes.base import Decisions, Reach, Recipe, Samples, Split, some_of
-from rl_prep.recipes.cards import Card, Panel, Sample, Table, at_slot, place, signals, slots_card, under
-from rl_prep.recipes.labels import Timeline, class_counts, classes, evened
+from rl_prep.core.options import Rule, option
+from rl_prep.core.progress import warn
+from rl_prep.recipes.base import Decisions, Recipe
+from rl_prep.recipes.cards import Card, Panel, Sample, Table, at_slot, numbers, place, signals, slots_card, under
+from rl_prep.recipes.classes import BINARY, UNBOUNDED, bands, classes_of
+from rl_prep.recipes.critic_samples import ContextSamples, CriticSamples
+from rl_prep.recipes.edge_steps import hold_most_rewards, lacks_last_state
+from rl_prep.recipes.samples import Split
 
-_MANY_REPEATS = 20
-_WITHOUT_EVENTS = ("progress", "return")  # kinds of label, which format version 1 lacks
+_WITH_EVENTS = ("binary", "ramp", "discounted")
+_SINCE = {"progress": 2, "return": 2, "value": 3, "outcome": 3, "negative": 3}  # the format version that a choice needs
+_SUCCESS = re.compile(r"success(es|ful)?$|succeeded$")
+_MOST_CAPTIONS = 4
+
+
+def _parse_targets(value: Any) -> str | tuple[str, ...]:
+    targets = Rule("", list).check("target", value)
+    if not targets:
+        raise ValueError(value)
+    return str(targets[0]) if len(targets) == 1 else tuple(targets)
 
 
 @dataclass(frozen=True)
 class Critic(Recipe):
-    """Labels from a column's events or sums, or from progress. The training split is oversampled to even classes."""
+    """Labels from columns' events, values or sums, or from progress or success. Training has even classes."""
 
     name = "critic"
-    purpose = "Label frames by events, progress or returns, and even out the classes."
+    purpose = "Label frames by events, progress, outcomes or returns, and even out the classes."
     example = "--target ainventory_wood --when increase --context 1"
+    every_row: ClassVar[Mapping[str, Any]] = {"oversample": False, "redraw": False}
 
-    target: str = option("reward", "The column in which to look for events, or which returns sum.")
-    when: str = option("positive", "What makes a row an event.", choices=("positive", "increase", "decrease", "last"))
-    threshold: float = option(0.0, "What the target, or its change, must exceed.")
+    target: str | Sequence[str] = option(
+        "reward",
+        "A column to make labels from, or a glob such as 'achievement_*'. Default: the reward.",
+        list,
+        parse=_parse_targets,
+    )
+    when: str = option(
+        "positive", "What makes a row an event.", choices=("positive", "negative", "increase", "decrease", "last")
+    )
+    threshold: float = option(0.0, "What the target must be above or below, or its change must exceed.")
     labels: str = option(
         "binary",
-        "How events become labels; or the progress through the episode, or the target's discounted return.",
-        choices=("binary", "ramp", "discounted", *_WITHOUT_EVENTS),
+        "How events become labels; or the episode's progress or outcome, or the target's discounted return or value.",
+        choices=(*_WITH_EVENTS, "progress", "outcome", *UNBOUNDED),
     )
     ramp: int = option(5, "Rows over which a ramp rises to 1.", low=1)
     gamma: float = option(0.99, "The discount of discounted labels and of returns.", low=0, high=1)
@@ -45,53 +68,124 @@ class Critic(Recipe):
     oversample: bool = option(True, "Even out the classes of the training split, or keep every row once.")
     context: int = option(0, "Frames before the labelled frame, padded with black.", low=0, since=2)
     stride: int = option(1, "Rows between two frames of a sample.", low=1, since=2)
+    success: str | None = option(
+        None, "A test that successful episodes pass, such as 'max(success) == 1'.", metavar="TEST", since=3
+    )
+    redraw: bool = option(False, "Draw the oversampled rows afresh each epoch.", since=3)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.labels not in ("binary", "return") and self.size < 3:
+        if self.labels not in (*BINARY, *UNBOUNDED) and self.size < 3:
             raise OptionError(f"--size must be at least 3, one for each band, not {self.size}.")
         if self.when in ("increase", "decrease") and self.threshold < 0:
             raise OptionError(f"With --when {self.when}, --threshold is the size of a move, so it cannot be negative.")
+        if self.redraw and not self.evens:
+            cause = f"--labels {self.labels}" if self.oversample else "--no-oversample"
+            raise OptionError(f"{cause} keeps every row once, so --redraw has nothing to draw. Leave it out.")
+        if self.success is not None and self.uses_target:
+            raise OptionError("--success is for --labels outcome, --labels progress and --when last. Add one of them.")
+
+    @property
+    def evens(self) -> bool:
+        return self.oversample and self.labels not in UNBOUNDED
+
+    @property
+    def uses_events(self) -> bool:
+        return self.labels in _WITH_EVENTS
+
+    @property
+    def uses_target(self) -> bool:
+        return self.when != "last" if self.uses_events else self.labels in UNBOUNDED
 
     @property
     def format_version(self) -> int:
-        return max(super().format_version, 2 if self.labels in _WITHOUT_EVENTS else 1)
+        return max(super().format_version, _SINCE.get(self.labels, 1), _SINCE.get(self.when, 1))
+
+    @property
+    def label_names(self) -> tuple[str, ...]:
+        if not self.uses_target:
+            return ("last" if self.uses_events else self.labels,)
+        return tuple(self.decisions.get("targets", [str(self.target)]))
 
     def check_used(self, given: Collection[str]) -> None:
-        if self.labels in _WITHOUT_EVENTS:
-            cause, unused = f"--labels {self.labels}", ["when", "threshold", *["target"] * (self.labels == "progress")]
-        else:
-            cause, unused = "--when last", ["target", "threshold"] * (self.when == "last")
-        if flags := [f"--{name}" for name in unused if name in given]:
+        unused = ["when", "threshold"] * (not self.uses_events) + ["target", "threshold"] * (not self.uses_target)
+        if flags := [f"--{name}" for name in dict.fromkeys(unused) if name in given]:
+            cause = "--when last" if self.uses_events else f"--labels {self.labels}"
             raise OptionError(f"{cause} makes no use of {' or '.join(flags)}. Leave out one or the other.")
 
     def decide(self, episodes: EpisodeSet) -> Decisions:
         if self.keep_with_action:
             self.check_free(["action_valid"], "the mask of --keep-with-action")
-        return super().decide(episodes)
+        decisions = super().decide(episodes)
+        if self.labels in ("progress", "outcome") and self.success is None:
+            self._ask_for_success(episodes)
+        if not isinstance(self.target, str) or _is_glob(self.target, episodes):
+            given = [self.target] if isinstance(self.target, str) else self.target
+            decisions["targets"] = list(dict.fromkeys(name for own in given for name in _columns(own, episodes)))
+        if self.labels == "value":
+            self._check_values(episodes, decisions.get("targets", [str(self.target)]))
+        return decisions
 
-    def samples(self, split: Split) -> "CriticSamples":
+    def _ask_for_success(self, episodes: EpisodeSet) -> None:
+        flag = _success_flag(episodes)
+        test = shell_word(f"max({flag}) == 1" if flag else "return > 0")
+        if self.labels == "outcome":
+            raise OptionError(
+                f"--labels outcome must know which episodes succeed. Add a test, such as --success {test}."
+            )
+        if flag is None:
+            return
+        if not episodes.columns[flag].take(np.arange(episodes.rows)).any():  # as where the recorder never set it
+            warn(f"{flag!r} is never set, so every episode counts as a success. If some failed, add --success.")
+        elif failures := np.count_nonzero(reduced(episodes.episodes, episodes.columns[flag], "max") == 0):
+            raise OptionError(
+                f"By {flag!r}, {failures:,} of {count(len(episodes.episodes), 'episode')} failed, and their progress "
+                f"would rise to 1 too. Add --success {test} to give them 0, or --where {test} to leave them out. To "
+                "count every episode as a success, add --success 'length > 0'."
+            )
+
+    def _check_values(self, episodes: EpisodeSet, targets: Sequence[str]) -> None:
+        bounds, reward = episodes.episodes, episodes.roles.get("reward")
+        is_reward = reward in [episodes.find(target, "--target") for target in targets]
+        if is_reward and hold_most_rewards(episodes, bounds.action_stops[lacks_last_state(bounds)] - 1):
+            raise OptionError(
+                "Over half of the rewards are on the episodes' last steps, whose last state was not recorded, so no "
+                "frame would have them as its value. Use --labels binary or --labels return, which keep them."
+            )
+
+    def make_samples(self, split: Split) -> CriticSamples:
         return (ContextSamples if self.context else CriticSamples)(self, split)
 
     def with_context(self, context: int) -> Self:
         return replace(self, context=context)
 
-    def card(self, sample: Sample) -> Card:
+    def _caption(self, sample: Sample) -> list[str]:
+        if not (labels := sample["labels"]).ndim:
+            return signals(sample)
+        largest = [at for at in np.argsort(-np.abs(labels), kind="stable")[:_MOST_CAPTIONS] if labels[at]]
+        return [f"{numbers(labels[at])} {self.label_names[at]}" for at in largest] or ["all labels 0"]
+
+    def cards(self, sample: Sample) -> list[Card]:
         if self.context:
-            return slots_card(sample, [*[[]] * self.context, signals(sample)])
-        return Card(place(sample), [Panel(under(sample, "pixel_values", "observations"), signals(sample))])
+            return [slots_card(sample, [*[[]] * self.context, self._caption(sample)])]
+        return [Card(place(sample), [Panel(under(sample, "pixel_values", "observations"), self._caption(sample))])]
 
     def moment(self, sample: Sample) -> Sample:
         if self.context:
             return {**sample, **at_slot(under(sample, "pixel_values", "observations", "valid"), -1)}
         return sample
 
+    def classes(self, labels: Array) -> dict[str, Array]:
+        return classes_of(bands(labels, self.labels, self.label_names))
+
     def groups(self, batch: Mapping[str, Array]) -> dict[str, Array]:
-        return classes(batch["labels"].astype(np.float64).round(6), self.labels)
+        return self.classes(batch["labels"]) or {"": np.arange(len(batch["labels"]))}
 
     def summary(self, counts: SplitCounts) -> Iterator[str | Table]:
         if counts.events is not None:
             yield count(counts.events, "event")
+        if counts.successes is not None:
+            yield f"{counts.successes:,} of {count(counts.episodes, 'episode')} succeed"
         if counts.timed_out_episodes:
             yield f"{count(counts.timed_out_episodes, 'episode')} timed out, so the returns there are cut short"
         rows = [
@@ -101,114 +195,25 @@ class Critic(Recipe):
         if rows:
             yield Table(("class", "before", "share", "after", "distinct", "repeat"), rows)
 
-    def distributions(self, split: Split) -> dict[str, Array]:
-        return {"labels": replace(self, oversample=False).samples(replace(split, saved={}, counts=None)).labels}
+
+def _is_glob(target: str, episodes: EpisodeSet) -> bool:
+    return target not in episodes.columns and bool(re.search(r"[*?[]", target))
 
 
-class CriticSamples(Samples):
-    keys: ClassVar[tuple[str, ...]] = ("pixel_values", "observations", "labels")
-
-    def __init__(self, recipe: Critic, split: Split) -> None:
-        super().__init__(recipe, split)
-        self._recipe, self._offsets = recipe, np.arange(-recipe.context, 1) * recipe.stride
-        self.reach = Reach.of(self._offsets)
-        self._rows, self.labels = (split.saved["rows"], split.saved["labels"]) if split.saved else self._choose(split)
-        firsts = self._rows.searchsorted(self.episodes.starts)
-        self.ranges = Ranges(firsts, self._rows.searchsorted(self.episodes.stops) - firsts)
-
-    def _choose(self, split: Split) -> tuple[Array, Array]:
-        recipe = self._recipe
-        rows, labels = self._without_events() if recipe.labels in _WITHOUT_EVENTS else self._from_events(split)
-        if recipe.labels == "return":
-            self._counts.timed_out_episodes = int(np.count_nonzero(~self.episodes.terminal))
-            return rows, labels.astype(np.float32)
-        before = after = classes(labels, recipe.labels)
-        if recipe.oversample and split.name == "train":
-            after = evened(before, recipe.labels, recipe.size, split.seed)
-        self._counts.classes = class_counts(before, after)
-        self.warnings += [
-            f"The class {name!r} repeats {count(counts.distinct, 'row')} {counts.repeat:.0f} times each, so a model "
-            "may learn them by heart. Lower --size, or fetch more episodes."
-            for name, counts in self._counts.classes.items()
-            if counts.repeat > _MANY_REPEATS
-        ]
-        chosen = np.sort(np.concatenate(list(after.values())))
-        return rows[chosen], labels[chosen].astype(np.float32)
-
-    def _without_events(self) -> tuple[Array, Array]:
-        """These labels go by whole episodes, also where an observed column's filler takes a row out of the samples."""
-        recipe, timeline = self._recipe, Timeline(self.set)
-        if recipe.labels == "progress":
-            labels = timeline.progress()
-        else:
-            labels = timeline.returns(self._target("--labels progress"), recipe.gamma)
-        ranges = self.episodes.rows()
-        rows = ranges.numbers()
-        return rows, labels[timeline.rows.searchsorted(rows)]
-
-    def _from_events(self, split: Split) -> tuple[Array, Array]:
-        recipe, timeline = self._recipe, Timeline(replace(self.set, episodes=self.episodes))
-        target = None if recipe.when == "last" else self._target("--when last")
-        events = timeline.events(target, recipe.when, recipe.threshold)
-        self._counts.events = len(events)
-        if not len(events):
-            problem = (
-                f"The {split.name} split has no positives: {recipe.target!r} has no event with --when {recipe.when}"
-            )
-            if split.name == "train":
-                raise DataError(f"{problem} and --threshold {recipe.threshold:g}. {self._suggestion(timeline)}")
-            self.warnings.append(f"{problem}. Raise --val, or try another --seed.")
-        if recipe.when in ("increase", "decrease") and not recipe.context:
-            self.warnings.append(
-                f"--when {recipe.when} finds changes, which one frame often does not show. "
-                "Add --context 1 to give each sample the frame before it too."
-            )
-        return timeline.rows, timeline.labels(events, recipe.labels, recipe.ramp, recipe.gamma)
-
-    def _target(self, otherwise: str) -> str:
-        try:
-            return self.set.find(self._recipe.target, "--target")
-        except OptionError as error:
-            raise OptionError(f"{error.args[0]} For demonstrations without rewards, use {otherwise}.") from None
-
-    def _suggestion(self, timeline: Timeline) -> str:
-        """Name some choices that do find events, in fewer than half of the rows."""
-        found: list[str] = []
-        for name, column in self.set.columns.items():
-            if column.shape or len(found) >= 4 or np.isnan(column.take(timeline.rows)).any():
-                continue
-            for when in ("increase", "decrease"):
-                if 0 < (events := len(timeline.events(name, when, 0))) < len(timeline.rows) / 2:
-                    found.append(f"--target {shell_word(name)} --when {when} ({count(events, 'event')})")
-        return f"These would work: {listing([*found, '--when last'])}."
-
-    def fixed(self) -> dict[str, Array]:
-        return {"rows": self._rows, "labels": self.labels}
-
-    def locate(self, index: Array) -> tuple[Array, Array]:
-        return self.ranges.locate(index)[0], self._rows[index]
-
-    def showcase(self, count: int, seed: int) -> dict[str, Array]:
-        groups = self._recipe.groups({"labels": self.labels})
-        chosen = {name: places[some_of(len(places), count, seed)] for name, places in groups.items()}
-        return {name: index[self.labels[index].argsort(kind="stable")] for name, index in chosen.items()}
-
-    def plan_rows(self, index: Array, episodes: Array, rows: Array, draws: Draws) -> Plan:
-        action_rows = self.episodes.action_rows(episodes, rows, "into")
-        mask = {"action_valid": action_rows >= 0} if self.keep_with_action else {}
-        return Plan(
-            {**self._seen(episodes, rows), "labels": self.labels[index], **mask, **self.kept(rows, action_rows)}
-        )
-
-    def _seen(self, episodes: Array, rows: Array) -> Keys:
-        return self.observe_by_type(rows)
+def _columns(target: str, episodes: EpisodeSet) -> list[str]:
+    if not _is_glob(target, episodes):
+        return [episodes.find(target, "--target")]
+    known = [name for name, column in episodes.columns.items() if prod(column.shape) == 1 and not column.texts]
+    if found := [name for name in known if fnmatchcase(name, target)]:
+        return found
+    raise OptionError(f"--target {target!r} matches no column of one number a row. There are: {listing(known, 100)}.")
 
 
-class ContextSamples(CriticSamples):
-    """The observations are windows. The label and the kept columns are those of a window's last row."""
-
-    keys = (*CriticSamples.keys, "valid")
-
-    def _seen(self, episodes: Array, rows: Array) -> Keys:
-        slots, valid = around(rows, self._offsets, self.episodes.starts[episodes], self.episodes.stops[episodes])
-        return {**self.observe_by_type(slots), "valid": valid}
+def _success_flag(episodes: EpisodeSet) -> str | None:
+    """A column of 0 and 1 whose name says that it marks success."""
+    for name, column in episodes.columns.items():
+        if _SUCCESS.search(names.plain(name)) and prod(column.shape) == 1 and not column.texts:
+            extremes = (reduced(episodes.episodes, column, how).compressed() for how in ("min", "max"))
+            if all(np.isin(values, (0, 1)).all() for values in extremes):
+                return name
+    return None

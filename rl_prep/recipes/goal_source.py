@@ -24,7 +24,7 @@ from rl_prep.core.errors import OptionError
 from rl_prep.core.messages import listing, shape_text
 from rl_prep.core.options import choice, number
 from rl_prep.core.streams import Chain, InMemory, Stream
-from rl_prep.recipes.base import Split, observation
+from rl_prep.recipes.samples import Split, observation
 
 # `goal_kind` in a batch is a place in this list, so new kinds go at its end.
 KINDS = ("rollout", "next", "future", "final", "current", "geometric", "random", "pool")

@@ -1,6 +1,6 @@
 """Hindsight goals: a goal for each transition, and whether the step reached it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,9 +16,9 @@ from rl_prep.core.errors import OptionError
 from rl_prep.core.messages import listing
 from rl_prep.core.options import StrPath, as_path, option
 from rl_prep.core.plans import Finish, Keys, Plan, Read
-from rl_prep.recipes.base import Reach, Samples, Split, observation, observations, stream_key
 from rl_prep.recipes.cards import Panel, Sample, Table, under
 from rl_prep.recipes.goal_source import KINDS, Drawn, GoalDraw, GoalSampler, GoalSource, parse_mix, whole_mix
+from rl_prep.recipes.samples import Reach, Samples, Split, observation, observations, stream_key
 from rl_prep.recipes.transitions import StepRecipe, StepSamples
 
 RewardFn = Callable[[Any, Any, dict[str, Array]], tuple[Array, Array]]
@@ -92,7 +92,7 @@ class Goals(StepRecipe):
         """Empty where there are no actor goals."""
         return {} if self.actor_mix is None else whole_mix(self.actor_mix)
 
-    def samples(self, split: Split) -> Samples:
+    def make_samples(self, split: Split) -> Samples:
         return GoalSamples(self, split)
 
     @property
@@ -151,6 +151,11 @@ class GoalSamples(StepSamples):
             recipe.check_free([*self._goal_keys("low_goals"), *self._goal_keys("subgoals")], "--subgoal-steps")
             if not recipe.actor_shares:
                 self.warnings.append("Without --actor-mix, subgoals equal low_goals. Add --actor-mix future=1.")
+
+    @property
+    def needed_columns(self) -> Collection[str]:
+        """The recorded goal also decides the default mix."""
+        return {*super().needed_columns, names.match("desired_goal", self.set.columns) or ""}
 
     def _reach(self, shares: Mapping[str, float], needed: list[str]) -> Reach:
         recipe, after, goals = self._recipe, 1, 0

@@ -1,6 +1,4 @@
-"""A critic's labels: from events, from progress or from returns, and their classes.
-
-Arrays have an entry for each row of a split, and a class is an array of places among the labels.
+"""A critic's labels: from events, values, returns, progress or outcomes. Arrays have an entry for each row of a split.
 
 events   0   0   0   0   0   0   1   0   1   0  |  0   1
 ramp 5   0   0  .2  .4  .6  .8   1  .5   1   0  | .5   1
@@ -10,23 +8,10 @@ from math import prod
 
 import numpy as np
 
-from rl_prep.core import names
 from rl_prep.core.arrays import Array
-from rl_prep.core.counts import ClassCounts
-from rl_prep.core.draws import Permutation, key
 from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.errors import DataError, OptionError
 from rl_prep.core.messages import shape_text
-
-Classes = dict[str, Array]
-
-_SLACK = 1e-9  # 3/10 is low and 7/10 is high, however they were rounded
-_REMEDIES = {
-    "binary": "a higher --threshold, or --when increase",
-    "ramp": "--labels binary, a rarer event, or a --ramp of 4 or more",
-    "discounted": "--labels binary, or a --gamma such as 0.8",
-    "progress": "longer episodes",
-}
 
 
 class Timeline:
@@ -39,28 +24,29 @@ class Timeline:
         self._lasts: Array = ranges.ends - 1
         self._firsts = ranges.ends - ranges.counts
 
-    def events(self, target: str | None, when: str, threshold: float) -> Array:
-        """The sorted places of the events. Without a target, they are the episodes' last rows."""
-        if target is None:
-            return self._lasts
+    def of_episodes(self, values: Array) -> Array:
+        return values.take(self._episodes)
+
+    def ends(self, chosen: Array) -> Array:
+        """The places of the last rows of the `chosen` episodes."""
+        return np.asarray(self._lasts[chosen])
+
+    def events(self, target: str, when: str, threshold: float) -> Array:
+        """The sorted places of the events."""
         values, real = self._read(target)
-        if when == "positive":
-            found = real & (values > threshold)
+        if when in ("positive", "negative"):
+            found = real & (values > threshold if when == "positive" else values < threshold)
         else:
             change = np.diff(values, prepend=values[:1])
             found = real & np.roll(real, 1) & ((change if when == "increase" else -change) > threshold)
             found[self._firsts] = False
         places = np.flatnonzero(found)
-        if self._goes_with_action(target):
+        if self._set.arrives_with_step(target):
             episodes = self._episodes[places]
             places = np.unique(
                 np.minimum(places + 1 - self._set.episodes.action_shifts[episodes], self._lasts[episodes])
             )
         return places
-
-    def _goes_with_action(self, target: str) -> bool:
-        """Whether a value is stored beside its step's action, and arrives with the frame that the step leads to."""
-        return target == self._set.roles.get("reward") or bool(names.without_next(target))
 
     def _read(self, target: str) -> tuple[Array, Array]:
         """The target's values, and where they are not fillers."""
@@ -104,16 +90,30 @@ class Timeline:
         steps = np.arange(len(lasts)) - firsts
         return np.where(lasts > firsts, steps / np.maximum(lasts - firsts, 1), 1.0)
 
-    def returns(self, target: str, gamma: float) -> Array:
-        """The discounted sum of the values that arrive after each row, up to a terminal step or the episode's end."""
+    def _finite(self, target: str) -> tuple[Array, Array]:
         values, real = self._read(target)
         if len(broken := np.flatnonzero(real & np.isinf(values))):
             raise DataError(
-                f"{target!r} is infinite at {self._set.episodes.place(int(self.rows[broken[0]]))}, so it has no sum. "
+                f"{target!r} is infinite at {self._set.episodes.place(int(self.rows[broken[0]]))}. "
                 "Choose another --target, or leave that episode out with --exclude."
             )
+        return values, real
+
+    def values(self, target: str) -> Array:
+        """The value that each row has, or that arrived with its frame. NaN where there is none."""
+        values, real = self._finite(target)
+        labels = np.where(real, values, np.nan)
+        if self._set.arrives_with_step(target):
+            earlier = np.roll(labels, 1)
+            earlier[self._firsts] = np.nan
+            labels = np.where(self.of_episodes(self._set.episodes.action_shifts), labels, earlier)
+        return labels
+
+    def returns(self, target: str, gamma: float) -> Array:
+        """The discounted sum of the values that arrive after each row, up to a terminal step or the episode's end."""
+        values, real = self._finite(target)
         shifts = self._set.episodes.action_shifts[self._episodes]
-        arriving = self._ahead(np.where(real, values, 0), shifts if self._goes_with_action(target) else 1)
+        arriving = self._ahead(np.where(real, values, 0), shifts if self._set.arrives_with_step(target) else 1)
         discounts = np.full(len(values), gamma)
         discounts[self._lasts] = 0
         if flag := self._set.roles.get("terminal"):
@@ -137,34 +137,3 @@ def _discounted_sums(values: Array, discounts: Array) -> Array:
         discounts[:-covered] = discounts[:-covered] * discounts[covered:]
         covered *= 2
     return sums
-
-
-def classes(labels: Array, kind: str) -> Classes:
-    """Returns have no fixed range to divide, so they are one class without a name."""
-    if kind == "return":
-        return {"": np.arange(len(labels))}
-    if kind == "binary":
-        return {"negative": np.flatnonzero(labels == 0), "positive": np.flatnonzero(labels == 1)}
-    low, high = labels <= 0.3 + _SLACK, labels >= 0.7 - _SLACK
-    return {"low": np.flatnonzero(low), "middle": np.flatnonzero(~low & ~high), "high": np.flatnonzero(high)}
-
-
-def evened(before: Classes, kind: str, size: int, seed: int) -> Classes:
-    """Classes of one length, with at most `size` places in all."""
-    for name, places in before.items():
-        if not len(places):
-            raise DataError(f"No training row is in the class {name!r}. Try {_REMEDIES[kind]}, or --no-oversample.")
-    each = min(len(before["negative"]), size // 2) if kind == "binary" else size // 3
-    return {
-        name: places[Permutation(len(places), key(seed, "oversample", name))[np.arange(each) % len(places)]]
-        for name, places in before.items()
-    }
-
-
-def class_counts(before: Classes, after: Classes) -> dict[str, ClassCounts]:
-    total, counts = sum(map(len, before.values())), {}
-    for name, places in before.items():
-        distinct = min(len(places), len(after[name]))
-        repeat = len(after[name]) / max(distinct, 1)
-        counts[name] = ClassCounts(len(places), len(places) / total, len(after[name]), distinct, repeat)
-    return counts

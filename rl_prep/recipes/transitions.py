@@ -16,9 +16,10 @@ from rl_prep.core.options import option
 from rl_prep.core.plans import Keys, Plan
 from rl_prep.core.ranges import Ranges
 from rl_prep.core.streams import PADDING
-from rl_prep.recipes.base import Decisions, Reach, Recipe, Samples, Split
+from rl_prep.recipes.base import Decisions, Recipe
 from rl_prep.recipes.cards import Card, Panel, Sample, Table, numbers, place, signals, stack_panels, under, unstacked
 from rl_prep.recipes.edge_steps import hold_most_rewards, lacks_first_state, lacks_last_state
+from rl_prep.recipes.samples import Reach, Samples, Split
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +28,10 @@ class StepRecipe(Recipe):
 
     stack: int = option(1, "Observations to join on the channel axis, or a vector's last axis.", low=1, since=2)
 
-    def card(self, sample: Sample) -> Card:
-        return Card(place(sample), [part for panel in self.panels(sample) for part in stack_panels(panel, self.stack)])
+    def cards(self, sample: Sample) -> list[Card]:
+        return [
+            Card(place(sample), [part for panel in self.panels(sample) for part in stack_panels(panel, self.stack)])
+        ]
 
     def moment(self, sample: Sample) -> Sample:
         return {**sample, **unstacked(under(sample, "observations"), self.stack)[-1]}
@@ -73,7 +76,7 @@ class Transitions(StepRecipe):
             )
         return super().decide(episodes)
 
-    def samples(self, split: Split) -> "StepSamples":
+    def make_samples(self, split: Split) -> "StepSamples":
         return TransitionSamples(self, split)
 
 
@@ -89,6 +92,7 @@ class StepSamples(Samples):
         "truncations",
         "discounts",
     )
+    side = "from"
 
     def __init__(self, recipe: StepRecipe, split: Split, needs_next: bool, also_observed: Iterable[str] = ()) -> None:
         super().__init__(recipe, split, also_observed)

@@ -9,9 +9,9 @@ from rl_prep.core.arrays import Array
 from rl_prep.core.errors import OptionError
 from rl_prep.core.messages import count
 from rl_prep.core.plans import Keys, Read
-from rl_prep.recipes.base import Samples
 from rl_prep.recipes.cards import Sample, numbers
 from rl_prep.recipes.edge_steps import lacks_last_state
+from rl_prep.recipes.samples import Samples
 
 EXTRAS = ("action_valid", "is_first", "is_last", "is_terminal", "returns", "timesteps")
 _ROLES_NEEDED = {"action_valid": "action", "returns": "reward"}

@@ -3,11 +3,13 @@
 With context 2, the episodes [10 11 12] and [20 21] give these, where P is black padding:
 
     [P P 10]  [P 10 11]  [10 11 12]  [P P 20]  [P 20 21]
+
+--pad-end adds [11 12 P] and [12 P P] to the first episode's, and --hop 2 leaves it [10 11 12] and [12 P P].
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -20,9 +22,10 @@ from rl_prep.core.options import choice, option
 from rl_prep.core.plans import Aliases, Plan, around
 from rl_prep.core.ranges import Ranges
 from rl_prep.core.streams import PADDING
-from rl_prep.recipes.base import Decisions, Reach, Recipe, Samples, Split, some_of
+from rl_prep.recipes.base import Decisions, Recipe
 from rl_prep.recipes.cards import Card, Sample, at_slot, signals, slots_card
 from rl_prep.recipes.edge_steps import hold_most_rewards, lacks_first_state, lacks_last_state
+from rl_prep.recipes.samples import Reach, Samples, Split, some_of
 from rl_prep.recipes.window_extras import EXTRAS, Extras, captions
 
 
@@ -34,6 +37,7 @@ class Windows(Recipe):
     purpose = "Cut black-padded windows of context and a target."
     example = "--context 9 --val 0.1"
     aliases: ClassVar[Aliases] = {"input_ids": "actions"}
+    every_row: ClassVar[Mapping[str, Any]] = {"pad": True, "pad_end": False, "hop": None}
 
     context: int = option(9, "Frames before the target frame.", low=0)
     stride: int = option(1, "Rows between two frames of a window.", low=1)
@@ -44,6 +48,8 @@ class Windows(Recipe):
     )
     join_steps: bool = option(False, "Give each frame all the actions of its stride.", since=2)
     extra: Sequence[str] = option((), f"A further key with a value for each frame: {', '.join(EXTRAS)}.", since=2)
+    pad_end: bool = option(False, "Let windows run past the end, so that each row stands in each slot once.", since=3)
+    hop: int | None = option(None, "Start a window at the steps 0, N, 2N and so on.", int, low=1, since=3)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -71,18 +77,20 @@ class Windows(Recipe):
             decisions["rewards"] = "summed"
         return decisions
 
-    def samples(self, split: Split) -> "WindowSamples":
+    def make_samples(self, split: Split) -> "WindowSamples":
         return WindowSamples(self, split)
 
     def with_context(self, context: int) -> Self:
         return replace(self, context=context)
 
-    def card(self, sample: Sample) -> Card:
+    def cards(self, sample: Sample) -> list[Card]:
         slots = [at_slot(sample, slot) for slot in range(len(sample["valid"]))]
-        return slots_card(sample, [signals(slot) + captions(slot, self.extra) * bool(slot["valid"]) for slot in slots])
+        return [
+            slots_card(sample, [signals(slot) + captions(slot, self.extra) * bool(slot["valid"]) for slot in slots])
+        ]
 
     def moment(self, sample: Sample) -> Sample:
-        return at_slot(sample, -1)
+        return at_slot(sample, int(np.flatnonzero(sample["valid"])[-1]))
 
 
 class WindowSamples(Samples):
@@ -98,13 +106,15 @@ class WindowSamples(Samples):
         self._discrete = self._action is not None and self.set.columns[self._action].dtype.kind != "f"
         if self._discrete and recipe.pad_action % 1:
             raise OptionError(f"The actions are integers, so --pad-action must be one too, not {recipe.pad_action}.")
-        skipped = 0 if recipe.pad else recipe.context * recipe.stride
-        counts = np.maximum(self.episodes.lengths - skipped, 0)
-        self.ranges = Ranges(self.episodes.starts + skipped, counts)
-        short = self.episodes.ids[counts == 0]
+        self.side, self._hop = recipe.actions, recipe.hop or 1
+        self._pads_start = recipe.pad and not recipe.hop
+        self._pads_end = recipe.pad_end or (recipe.pad and bool(recipe.hop))
+        self._first = 0 if self._pads_start else self.reach.before  # the step of an episode's first last slot
+        self.ranges = Ranges(self.episodes.starts + self._first, self._windows_in(self.episodes.lengths))
+        short = self.episodes.ids[self.ranges.counts == 0]
         if not len(self):
             raise OptionError(
-                f"No episode of the {split.name} split has the {skipped + 1} rows that a full window needs. "
+                f"No episode of the {split.name} split has the {self.reach.length} rows that a full window needs. "
                 "Lower --context or --stride, or leave out --no-pad."
             )
         self._counts.too_short_episodes = len(short)
@@ -114,6 +124,36 @@ class WindowSamples(Samples):
         recipe.check_free(recipe.extra, "--extra")
         self._extras = Extras(self, list(dict.fromkeys([*["action_valid"] * bool(self._action), *recipe.extra])))
         self.warnings += self._extras.warnings()
+
+    def _windows_in(self, lengths: Array) -> Array:
+        if self._pads_start and self._pads_end:  # an episode that is shorter than the stride fits between two slots
+            return np.asarray(lengths + self._recipe.context * np.minimum(lengths, self._recipe.stride))
+        ends = lengths + self.reach.before * self._pads_end
+        return np.asarray(np.maximum(-(-(ends - self._first) // self._hop), 0))
+
+    def _last_slots(self, index: Array) -> tuple[Array, Array]:
+        """Each window's episode, and the row of its last slot, which may lie past that episode's end."""
+        episodes, rows = self.ranges.locate(index)
+        if self._hop == 1 and not self._pads_end:
+            return episodes, rows
+        firsts = self.episodes.starts.take(episodes) + self._first
+        if self._pads_start:
+            lengths = self.episodes.stops.take(episodes) - firsts
+            strides, rest = np.divmod(rows - firsts, np.minimum(lengths, self._recipe.stride))
+            return episodes, firsts + strides * self._recipe.stride + rest
+        return episodes, firsts + (rows - firsts) * self._hop
+
+    def own_rows(self, index: Array) -> tuple[Array, Array]:
+        episodes, rows = self._last_slots(index)
+        return episodes, np.minimum(rows, self.episodes.stops.take(episodes) - 1) if self._pads_end else rows
+
+    def own_places(self, index: Array, draws: Draws) -> tuple[Array, Array]:
+        """Those of the last real frames."""
+        episodes, rows = self._last_slots(index)
+        if self._pads_end:
+            beyond = np.maximum(rows - self.episodes.stops.take(episodes) + 1, 0)
+            rows = rows + -beyond // self._recipe.stride * self._recipe.stride
+        return episodes, rows
 
     def _check_steps(self) -> None:
         recipe = self._recipe
@@ -146,6 +186,9 @@ class WindowSamples(Samples):
         return self.episodes.action_rows(episodes[:, None, None], passed, side)
 
     def plan_rows(self, index: Array, episodes: Array, rows: Array, draws: Draws) -> Plan:
+        return self.plan_ending_at(episodes, self._last_slots(index)[1] if self._pads_end else rows)
+
+    def plan_ending_at(self, episodes: Array, rows: Array) -> Plan:
         rows, valid = around(rows, self._offsets, self.episodes.starts[episodes], self.episodes.stops[episodes])
         own_rows = self.episodes.action_rows(episodes[:, None], rows, self._recipe.actions)
         reward_rows = self._stride_rows(episodes, rows) if self._sums_rewards else own_rows
@@ -163,6 +206,6 @@ class WindowSamples(Samples):
         return Plan({**keys, "valid": valid, **extras, **self.kept(rows, action_rows)})
 
     def showcase(self, count: int, seed: int) -> dict[str, Array]:
-        """The first two show padding."""
-        padded = np.minimum([0, self._recipe.context // 2], len(self) - 1)
+        """The first ones show padding."""
+        padded = np.minimum([0, *[len(self)] * self._pads_end, self._recipe.context // 2], len(self) - 1)
         return {"": np.array(list(dict.fromkeys([*padded, *some_of(len(self), count, seed)]))[:count])}

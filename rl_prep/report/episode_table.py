@@ -7,8 +7,8 @@ import numpy as np
 
 from rl_prep.core.arrays import Json
 from rl_prep.core.episode_set import EpisodeSet
+from rl_prep.core.facts import reduced, returns
 from rl_prep.sets.dataset import Dataset
-from rl_prep.sets.facts import reduced, returns
 from rl_prep.sets.joining import SOURCE, SOURCE_EPISODE
 
 

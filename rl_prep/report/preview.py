@@ -1,19 +1,21 @@
 """`preview`: a contact sheet of samples, or an episode as a GIF."""
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw
 from PIL.PngImagePlugin import PngInfo
 
 from rl_prep.core.errors import FolderError, OptionError
-from rl_prep.core.options import whole
+from rl_prep.core.options import StrPath, as_path, whole
 from rl_prep.core.progress import note
 from rl_prep.disk.workspace import replacing
 from rl_prep.recipes.cards import Card, Panel, place, signals, under
 from rl_prep.report.drawing import ACCENT, FAINT, INK, bar_tile, frame_tile, join, line_plot, outlined, text
-from rl_prep.report.shown import MOST_GIF_FRAMES, Shown, for_gif, for_sheet
+from rl_prep.report.shown import MOST_GIF_FRAMES, Shown, for_gif, for_places, for_sheet
 
 _SIDE, _GIF_SIDE = 128, 320
 _CARDS_ACROSS = 8
@@ -42,12 +44,17 @@ def _card(shown: Shown, card: Card, peers: list[Panel]) -> Image.Image:
 
 
 def _sheet_rows(shown: Shown) -> Iterator[Image.Image]:
-    groups = {heading: list(map(shown.recipe.card, samples)) for heading, samples in shown.groups.items() if samples}
+    groups = {
+        heading: [card for sample in samples for card in shown.recipe.cards(sample)]
+        for heading, samples in shown.groups.items()
+        if samples
+    }
     peers = [panel for cards in groups.values() for card in cards for panel in card.panels]
     for heading, cards in groups.items():
         if heading:
             yield text([heading], ACCENT)
-        across = max(_CARDS_ACROSS // len(cards[0].panels), 1)
+        across, each = max(_CARDS_ACROSS // len(cards[0].panels), 1), len(cards) // len(shown.groups[heading])
+        across -= across % each if across > each else 0  # a pair's cards stay together
         for start in range(0, len(cards), across):
             yield join([_card(shown, card, peers) for card in cards[start : start + across]], across=True, gap=16)
 
@@ -83,21 +90,51 @@ def _check_target(out: Path, overwrite: bool) -> None:
                 )
 
 
+def _parse_places(value: Any) -> list[tuple[int, int]]:
+    try:
+        pairs = [map(int, item.split(":")) for item in value.split(",")] if isinstance(value, str) else value
+        places = [(operator.index(episode), operator.index(step)) for episode, step in pairs]
+    except (TypeError, ValueError):
+        places = []
+    if not places:
+        raise OptionError(f"--at takes episodes with their steps, such as 3:17,5:0, not {value!r}.")
+    return places
+
+
 def preview(
-    path: Path, out: Path, *, split: str, samples: int, episode: int | None, seed: int, overwrite: bool
-) -> None:
+    path: StrPath,
+    out: StrPath,
+    *,
+    split: str = "train",
+    samples: int = 6,
+    episode: int | None = None,
+    at: str | Iterable[tuple[int, int]] | None = None,
+    seed: int = 0,
+    overwrite: bool = False,
+) -> Path:
+    """Draw what the model will get, as a sheet of samples in a .png, or as an episode in a .gif. Returns `out`.
+
+    `at` names the samples by their episode and step, in either split.
+    """
+    path, out = as_path("path", path), as_path("out", out)
     _check_target(out, overwrite)
     if out.suffix.lower() == ".gif":
+        if at is not None:
+            raise OptionError("--at chooses the samples on a .png sheet. For a .gif, give --episode.")
         first, *rest = _gif_frames(for_gif(path, split, episode))
         if len(rest) + 1 == MOST_GIF_FRAMES:
             note(f"The GIF stops after {MOST_GIF_FRAMES:,} steps.")
         with replacing(out) as file:
             first.save(file, "GIF", save_all=True, append_images=rest, duration=100, loop=0, comment=_SIGNATURE)
-        return
+        return out
     if episode is not None:
-        raise OptionError("--episode chooses what a .gif plays. For other samples on a sheet, use --seed.")
-    shown = for_sheet(path, split, whole("--samples", samples, 1), whole("--seed", seed))
+        raise OptionError("--episode chooses what a .gif plays. For other samples on a sheet, use --seed or --at.")
+    if at is None:
+        shown = for_sheet(path, split, whole("--samples", samples, 1), whole("--seed", seed))
+    else:
+        shown = for_places(path, _parse_places(at), whole("--seed", seed))
     details = PngInfo()
     details.add_text("Software", _SIGNATURE)
     with replacing(out) as file:
         join(list(_sheet_rows(shown)), across=False, gap=8, margin=10).save(file, "PNG", pnginfo=details)
+    return out

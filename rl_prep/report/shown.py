@@ -24,6 +24,8 @@ from rl_prep.sets.dataset import Dataset, open_dataset
 MOST_GIF_FRAMES = 1000
 _SEARCHED_BATCHES = 2000
 
+Place = tuple[int, int]  # an episode and a step
+
 
 @dataclass(frozen=True)
 class Shown:
@@ -74,7 +76,7 @@ def _saved_sample(shards: ReadyMade, batch: Batch, place: int) -> Sample:
 def _sheet_of_shards(shards: ReadyMade, count: int) -> Shown:
     groups: dict[str, list[Sample]] = {}
     for batch in islice(_saved_batches(shards), _SEARCHED_BATCHES):
-        flat = {name: _numbers(tensor) for name, tensor in batch.items() if tensor.ndim == 1}
+        flat = {name: _numbers(tensor) for name, tensor in batch.items() if name in ("index", "labels")}
         for heading, places in shards.recipe.groups(flat).items():
             shown = groups.setdefault(heading, [])
             shown += [_saved_sample(shards, batch, place) for place in places[: count - len(shown)].tolist()]
@@ -92,14 +94,47 @@ def for_sheet(path: Path, split: str, count: int, seed: int) -> Shown:
     return Shown(batcher.dataset.recipe, list(batcher.first_plan().frames), groups)
 
 
+def _saved_places(batch: Batch) -> tuple[Array, Array]:
+    """Each sample's episode and step. Those of a pair are its first window's."""
+    episodes, steps = (batch[key].numpy().reshape(len(batch[key]), -1)[:, 0] for key in ("episode", "step"))
+    return episodes, steps
+
+
+def _in_order(recipe: Recipe, frame_keys: list[str], found: dict[Place, Sample], places: list[Place]) -> Shown:
+    if absent := [f"{episode}:{step}" for episode, step in places if (episode, step) not in found]:
+        raise OptionError(
+            f"There is no sample at {listing(absent)}. Give --at an episode and a step as batches have them. "
+            "Ready-made shards have only the rows that were drawn, and their dataset has all."
+        )
+    return Shown(recipe, frame_keys, {"": [found[place] for place in places]})
+
+
+def for_places(path: Path, places: list[Place], seed: int) -> Shown:
+    found: dict[Place, Sample] = {}
+    if isinstance(manifest := Folder(path).manifest, ReadyMadeManifest):
+        for shards in filter(None, (_ready_made(path, split) for split in manifest.shards)):
+            for batch in _saved_batches(shards):
+                saved = enumerate(zip(*(part.tolist() for part in _saved_places(batch)), strict=True))
+                found |= {place: _saved_sample(shards, batch, at) for at, place in saved if place in places}
+        return _in_order(shards.recipe, manifest.frame_keys, found, places)
+    dataset = open_dataset(path).on_every_row()
+    for batcher in (_batcher(dataset, split) for split in dataset.splits):
+        for episode, step in places:
+            if len(index := batcher.samples.of_episode(episode)):
+                for at in index[batcher.samples.only(index).table(["step"])["step"] == step]:
+                    found[episode, step] = _made(batcher, np.array([at]), seed)[0]
+    return _in_order(dataset.recipe, list(batcher.first_plan().frames), found, places)
+
+
 def _episode_of_shards(shards: ReadyMade, episode: int | None) -> Shown:
     by_step: dict[int, Sample] = {}
     ids: set[int] = set()
     for batch in _saved_batches(shards):
-        episode = int(batch["episode"][0]) if episode is None else episode
-        ids.update(batch["episode"].tolist())
-        for place in np.flatnonzero((batch["episode"] == episode) & (batch["step"] < MOST_GIF_FRAMES)).tolist():
-            by_step[int(batch["step"][place])] = _saved_sample(shards, batch, place)
+        episodes, steps = _saved_places(batch)
+        episode = int(episodes[0]) if episode is None else episode
+        ids.update(episodes.tolist())
+        for place in np.flatnonzero((episodes == episode) & (steps < MOST_GIF_FRAMES)).tolist():
+            by_step[int(steps[place])] = _saved_sample(shards, batch, place)
     if not by_step:
         raise _no_episode(episode, np.array(sorted(ids)))
     return Shown(shards.recipe, shards.manifest.frame_keys, {"": [by_step[step] for step in sorted(by_step)]})
@@ -111,9 +146,8 @@ def for_gif(path: Path, split: str, episode: int | None) -> Shown:
         return _episode_of_shards(shards, episode)
     dataset = open_dataset(path)
     batcher = _batcher(dataset.with_recipe(Windows(context=0, obs=dataset.recipe.obs)), split)
-    ids, ranges = batcher.samples.episodes.ids, batcher.samples.ranges
-    if not len(places := np.flatnonzero(ids == (ids[0] if episode is None else episode))):
+    ids = batcher.samples.episodes.ids
+    if not len(index := batcher.samples.of_episode(ids[0] if episode is None else episode)):
         raise _no_episode(episode, ids)
-    stop, length = int(ranges.ends[places[0]]), int(ranges.counts[places[0]])
-    samples = _made(batcher, np.arange(stop - length, stop)[:MOST_GIF_FRAMES], 0)
+    samples = _made(batcher, index[:MOST_GIF_FRAMES], 0)
     return Shown(batcher.dataset.recipe, list(batcher.first_plan().frames), {"": samples})

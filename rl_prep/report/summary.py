@@ -4,18 +4,19 @@ import msgspec
 import numpy as np
 
 from rl_prep.core.arrays import Json
+from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.ids import ids_text
 from rl_prep.core.options import StrPath
 from rl_prep.disk.folder import Folder
 from rl_prep.disk.manifest import CompactManifest, ReadyMadeManifest, StoreManifest
 from rl_prep.disk.specs import Counts
-from rl_prep.recipes.base import Recipe, Split
 from rl_prep.report.column_findings import column_findings, still_findings
 from rl_prep.report.duplicates import duplicate_findings
 from rl_prep.report.episode_table import episode_table
 from rl_prep.report.findings import episode_findings, reading_findings
 from rl_prep.report.histograms import column_histogram, histogram
 from rl_prep.report.scan import Scanned, scan
+from rl_prep.report.scores import score_figures
 from rl_prep.report.statistics import column_statistics
 from rl_prep.sets.dataset import Dataset, open_dataset
 from rl_prep.sets.scaling import SCALING_FILE, Scaling
@@ -40,13 +41,18 @@ def _overview(folder: Folder, counts: Counts) -> Json:
     return dict(msgspec.json.decode(msgspec.json.encode(facts)))
 
 
-def _histograms(recipe: Recipe, train: Split, columns: Json) -> Json:
+def _histograms(dataset: Dataset, train: EpisodeSet, columns: Json) -> Json:
     found = {
-        f"{role}s": column_histogram(train.set, name, columns[name])
-        for role, name in train.set.roles.items()
+        f"{role}s": column_histogram(train, name, columns[name])
+        for role, name in train.roles.items()
         if role != "terminal"
     }
-    return found | {name: histogram(values) for name, values in recipe.distributions(train).items()}
+    if names := dataset.recipe.label_names:
+        labels = dataset.natural_samples("train").table(["labels"])["labels"]
+        each = zip(names, labels.reshape(len(labels), -1).T, strict=True)
+        bins = [{"dimension": name} | entry for name, values in each for entry in histogram(values)]
+        found["labels"] = bins if labels.ndim > 1 else histogram(labels)
+    return found
 
 
 def _findings(dataset: Dataset, columns: Json, scanned: list[Scanned], frames: bool) -> Json:
@@ -74,16 +80,17 @@ def _cameras(dataset: Dataset, scanned: list[Scanned]) -> Json:
     return cameras
 
 
-def inspect(path: StrPath, *, frames: bool = True) -> Json:
+def inspect(path: StrPath, *, frames: bool = True, score: str | None = None) -> Json:
     """What a folder holds and what is wrong with its episodes, as `rl-prep inspect --json` prints it.
 
     Statistics come from the training split. Counts and findings cover every kept episode. `frames=False` skips
-    decoding, and with it the checks on frames.
+    decoding, and with it the checks on frames. `score` names a column to compare with a critic set's labels.
     """
     folder = Folder(path)
-    if isinstance(folder.manifest, ReadyMadeManifest):
+    if isinstance(folder.manifest, ReadyMadeManifest) and score is None:
         return _overview(folder, folder.manifest.origin) | {"findings": [], "exclude": ""}
     dataset = open_dataset(path)
+    scored = {} if score is None else {"score": score_figures(dataset, score)}
     episodes, train = dataset.set.episodes, dataset.split("train")
     columns = {name: column_statistics(train.set, name, dataset.seed) for name in train.set.columns}
     scanned = scan(dataset.set, list(dataset.set.cameras) if frames else [])
@@ -111,7 +118,8 @@ def inspect(path: StrPath, *, frames: bool = True) -> Json:
         "cameras": _cameras(dataset, scanned),
         "state": dataset.set.state,
         "columns": columns,
-        "histograms": _histograms(dataset.recipe, train, columns),
+        "histograms": _histograms(dataset, train.set, columns),
         "episode_table": episode_table(dataset),
         **_findings(dataset, columns, scanned, frames),
+        **scored,
     }

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from rl_prep.core.errors import FolderError
 from rl_prep.core.messages import count
+from rl_prep.core.options import StrPath, as_path
 from rl_prep.core.progress import track
 from rl_prep.disk.folder import REPAIR, size_faults
 from rl_prep.disk.manifest import Listing, hash_file, parents_of, read_manifest
@@ -25,9 +26,9 @@ def all_faults(path: Path, files: Listing) -> list[str]:
     return [faults[name] for name in sorted(faults)]
 
 
-def verify(path: Path) -> int:
+def verify(path: StrPath) -> int:
     """The number of files checked, with those of the stores that it points to. The error names every fault."""
-    manifest = read_manifest(path)
+    manifest = read_manifest(path := as_path("path", path))
     if faults := all_faults(path, manifest.files):
         heading = f"{path} has {count(len(faults), 'damaged file')}:"
         raise FolderError(heading, *(f"  {fault}" for fault in faults), REPAIR)

@@ -1,6 +1,7 @@
 """`build`: save a recipe and a split as a dataset folder."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from rl_prep.core.ids import Ids
@@ -27,16 +28,20 @@ def build(
     exclude: Ids | None = None,
     where: Sequence[str] = (),
     scaling: StrPath | Scaling | None = None,
+    rows: Sequence[str] = (),
 ) -> Path:
     """Choose samples and labels from a store, holding out the share `val` of its episodes. Returns `out`.
 
     `store` may also be a dataset or compact shards. Their choice of episodes stands, and so does their split unless
-    `val` or `val_episodes` is given. With `scaling`, batches are scaled by a checkpoint's saved numbers.
+    `val` or `val_episodes` is given. With `scaling`, batches are scaled by a checkpoint's saved numbers. `rows` adds to
+    the recipe's own tests.
     The dataset holds no pixels. It points to the store by a relative path, so the two move together.
     """
     store, out = as_path("store", store), as_path("out", out)
     chosen = Choice(episodes=episodes, exclude=exclude, where=where)
     holdout = Holdout(val=val, val_episodes=val_episodes)
+    if rows and isinstance(recipe, Recipe):
+        recipe = replace(recipe, rows=[*recipe.rows, *replace(recipe, rows=rows).rows])
     dataset = open_dataset(store).narrowed(chosen).with_recipe(recipe).split_as(holdout, whole("--seed", seed))
     recipe.check_savable()
     if scaling is not None:

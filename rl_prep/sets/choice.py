@@ -12,7 +12,7 @@ from rl_prep.core.ids import Ids, among, parse_optional_ids
 from rl_prep.core.messages import count
 from rl_prep.core.options import Options, option
 from rl_prep.core.progress import note
-from rl_prep.sets.where import holds
+from rl_prep.core.where import EpisodeTest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +30,7 @@ class Choice(Options):
         if self.exclude:
             yield "--exclude", ~named(self.exclude, "--exclude")
         for test in self.where:
-            yield f"--where {test!r}", holds(chosen, test)
+            yield f"--where {test!r}", EpisodeTest(chosen, test, "--where").holds()
 
     def kept(self, chosen: EpisodeSet, known: Array) -> Array | None:
         """The ids that are left, or None where nothing was asked. An id must be among the `known` ones."""

@@ -18,8 +18,9 @@ from rl_prep.core.progress import note, warn
 from rl_prep.disk.folder import Folder
 from rl_prep.disk.manifest import BatchSpec, CompactManifest, SamplesSpec, StoreManifest, array_digest, digest
 from rl_prep.disk.workspace import Workspace
-from rl_prep.recipes.base import Recipe, Samples, Split
+from rl_prep.recipes.base import Recipe
 from rl_prep.recipes.registry import RECIPES
+from rl_prep.recipes.samples import Samples, Split
 from rl_prep.recipes.windows import Windows
 from rl_prep.sets.choice import Choice
 from rl_prep.sets.scaling import SCALING_FILE, Fitted, Measures, Scaling, scaled_as
@@ -100,8 +101,17 @@ class Dataset:
             from rl_prep.sources.goal_pools import read_goal_pool
 
             pool = read_goal_pool(as_path("goal_pool", recipe.pool_path))
+        elif recipe.pool_table is not None:
+            from rl_prep.sources.files.tables import number_columns
+
+            pool = number_columns(recipe.pool_table)
         measures = self.measures.with_recipe(recipe, dict(pool))
         return replace(self, recipe=recipe, measures=measures, saved={}, counts={}, pool=pool)
+
+    def on_every_row(self) -> "Dataset":
+        """With one sample for each row, scaled as before. Labels are made again, since only some may be saved."""
+        saved = {split: fixed for split, fixed in self.saved.items() if "labels" not in fixed}
+        return replace(self, recipe=self.recipe.on_every_row(), saved=saved)
 
     def narrowed(self, chosen: Choice, split: str | None = None) -> "Dataset":
         """With only the chosen episodes of one split, or of all."""
@@ -120,7 +130,8 @@ class Dataset:
             val_ids = np.intersect1d(self.val_ids if val_episodes is None else self._named(str(val_episodes)), ids)
         if len(val_ids) == len(ids):
             raise OptionError("Every chosen episode would be in validation. Hold out fewer, with --val-episodes.")
-        measures = Measures(self.recipe, Split("train", _part(self.set, val_ids, "train"), seed, pool=self.pool))
+        train = Split("train", _part(self.set, val_ids, "train"), seed, pool=self.pool)
+        measures = Measures(self.recipe, train)
         share = len(val_ids) / len(ids) if val is None else val
         return replace(self, measures=measures, val_ids=val_ids, val=share, seed=seed, saved={}, counts={})
 
@@ -180,10 +191,15 @@ class Dataset:
         if choice("split", name, ("train", "val")) not in self.splits:
             raise OptionError(f"{self.folder.path} has no val split. Make one with --val, such as --val 0.1.")
         episodes, scales = _part(self.set, self.val_ids, name), self.measures.scales
-        return Split(name, episodes, self.seed, self.saved.get(name, {}), self.counts.get(name), self.pool, scales)
+        saved, others = self.saved.get(name, {}), np.setdiff1d(self.set.episodes.ids, episodes.episodes.ids)
+        return Split(name, episodes, self.seed, saved, self.counts.get(name), self.pool, scales, others)
 
     def samples(self, split: str) -> Samples:
         return self.recipe.samples(self.split(split))
+
+    def natural_samples(self, split: str) -> Samples:
+        """Each row that passes --rows, once."""
+        return self.on_every_row().samples(split).passing(self.recipe.rows)
 
     def describe(self, samples: Mapping[str, Samples]) -> SamplesSpec:
         """The manifest's account of the recipe and the splits. Says the recipe's warnings."""

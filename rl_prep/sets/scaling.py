@@ -16,9 +16,10 @@ from rl_prep.core.messages import count, listing, shape_text
 from rl_prep.core.options import SCALE_METHODS, StrPath, as_path
 from rl_prep.disk.manifest import ScaledSpec, is_output
 from rl_prep.disk.workspace import replacing
-from rl_prep.recipes.base import Recipe, Samples, Split
+from rl_prep.recipes.base import Recipe
 from rl_prep.recipes.chunks import Chunks
 from rl_prep.recipes.goals import Goals
+from rl_prep.recipes.samples import Samples, Split
 from rl_prep.sets.statistics import Statistics, measure
 
 SCALING_FILE = "scaling.json"

@@ -20,7 +20,7 @@ from rl_prep.disk.workspace import Workspace
 from rl_prep.jobs.engine import Engine
 from rl_prep.jobs.job import Job, Task
 from rl_prep.loading.batcher import Batcher
-from rl_prep.recipes.base import Samples
+from rl_prep.recipes.samples import Samples
 from rl_prep.sets.dataset import Dataset
 from rl_prep.sets.origins import ORIGINS_FILE
 from rl_prep.shards.decoding import decode_cameras
@@ -28,14 +28,15 @@ from rl_prep.shards.jpeg import bytes_a_frame, fits_jpeg
 from rl_prep.shards.request import Request
 
 _FILE_BYTES, _CHUNK_BYTES = 1 << 30, 16 << 20
+_SMALL_VALUES = 128  # in a row
 _SHRINK = "Use a smaller --resize, fetch fewer episodes, or choose another disk."
 
 
 def _columns(samples: Samples) -> list[Stream]:
-    """All of them, except derived arrays that the recipe does not use."""
-    used = samples.batch_columns
+    """The small ones are all kept, for other recipes, tests and weights."""
+    used = {*samples.needed_columns, *samples.set.roles.values()}
     columns = samples.set.columns.values()
-    return [column for column in columns if column.name in used or not column.derived or prod(column.shape) == 1]
+    return [column for column in columns if column.name in used or prod(column.shape) <= _SMALL_VALUES]
 
 
 def _row_bytes(stream: Stream) -> int:
@@ -75,9 +76,8 @@ def _write_columns(job: Job, engine: Engine, request: Request, columns: list[Str
         for part, start in enumerate(range(0, total, each)):
             span, file = range(start, min(start + each, total)), f"columns/{number:03d}-{part:05d}.npy"
             spec.files.append(ColumnFile(file=file, count=len(span)))
-            tasks.append(
-                Task(f"column-{number}-{part}", len(span), partial(_write_column, request, column.name, span, file))
-            )
+            call = partial(_write_column, request, column.name, span, file)
+            tasks.append(Task(f"column-{number}-{part}", len(span), call, column.name))
     job.run(engine, "Copying steps", "values", tasks)
     return specs
 

@@ -25,7 +25,7 @@ from rl_prep.loading.batcher import TEXT, Batcher, is_texts
 from rl_prep.loading.makers import FromSamples
 from rl_prep.loading.order import Order
 from rl_prep.loading.schedule import Schedule
-from rl_prep.recipes.base import Samples
+from rl_prep.recipes.samples import Samples
 from rl_prep.sets.dataset import Dataset
 from rl_prep.shards.compact import compact_size
 from rl_prep.shards.decode_ahead import decode_ahead, frames_to_decode, with_decoded

@@ -266,7 +266,7 @@ def test_commands_shards_and_reports(command, recipe, obs, store, tmp_path):
 
 def test_a_card_shows_each_frame_of_a_stack(store):
     recipe = Goals("next=1", stack=2, actor_mix="final=1", subgoal_steps=2)
-    card = recipe.card({name: value[1].numpy() for name, value in everything(store, recipe).items()})
+    (card,) = recipe.cards({name: value[1].numpy() for name, value in everything(store, recipe).items()})
     shown = [read_off(tile)[1] for panel in card.panels for tile in panel.tiles.values()]
     assert shown == [0, 1, 1, 2, 1, 2, 5, 6, 2, 3, 2, 3]
     assert [panel.caption[0] for panel in card.panels[7::2]] == ["actor goal", "low goal", "subgoal"]

@@ -64,7 +64,7 @@ def test_a_test_keeps_what_a_slow_loop_keeps(fact, operator, like, store):
     value = FACTS[fact](like)
     expected = [episode.id for episode in EPISODES if OPERATORS[operator](FACTS[fact](episode), value)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("rl_prep.sets.facts._CHUNK_VALUES", 4)
+        patch.setattr("rl_prep.core.facts._CHUNK_VALUES", 4)
         if expected:
             assert kept(store, where=f"{fact} {operator} {value}") == expected
         else:

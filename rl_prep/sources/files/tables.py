@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from rl_prep.core import names
 from rl_prep.core.arrays import Array
-from rl_prep.core.errors import DataError
+from rl_prep.core.errors import DataError, OptionError
+from rl_prep.core.options import TableSource
 from rl_prep.sources.files.errors import reading
 from rl_prep.sources.files.kinds import kind_of_content, kind_of_name
 from rl_prep.sources.files.text_options import Remarks, TextOptions
@@ -19,11 +20,13 @@ Columns = dict[str, "pa.Array"]
 
 
 def _record_batches(
-    path: Path, name: str, wanted: Callable[[str], bool], text: TextOptions, most: int, remarks: Remarks
+    path: TableSource, name: str, wanted: Callable[[str], bool], text: TextOptions, most: int, remarks: Remarks
 ) -> Iterator["pa.RecordBatch"]:
     from rl_prep.sources.files.columnar import arrow_batches, parquet_batches
     from rl_prep.sources.files.text_values import text_batches
 
+    if not isinstance(path, Path):
+        return (batch for batch in path.to_batches(most))
     kind = kind_of_content(path) or kind_of_name(name)
     if kind == "tar":
         from rl_prep.sources.files.tars import tar_batches  # it imports pyarrow
@@ -34,8 +37,17 @@ def _record_batches(
     return parquet_batches(path, name, wanted, most) if kind == "parquet" else arrow_batches(path, name, most)
 
 
+def table_name(table: TableSource) -> str:
+    """For messages. Refuses a path that is no file."""
+    if not isinstance(table, Path):
+        return "the DataFrame"
+    if not table.is_file():
+        raise OptionError(f"The table {table} is not a file. Give a Parquet, Arrow, CSV or JSON file.")
+    return table.name
+
+
 def table_batches(
-    path: Path,
+    path: TableSource,
     name: str,
     columns: Collection[str] | None = None,
     text: TextOptions | None = None,
@@ -80,6 +92,29 @@ def as_arrays(columns: Columns) -> dict[str, Array]:
     from rl_prep.sources.files.arrow_values import to_numpy
 
     return {name: to_numpy(values) for name, values in columns.items()}
+
+
+def number_columns(table: TableSource) -> dict[str, Array]:
+    """Those of a small table that have one number a row, with NaN for an empty cell."""
+    import numpy as np
+
+    name, parts, lengths = table_name(table), list[dict[str, Array]](), list[int]()
+    for length, columns in table_batches(table, name):
+        parts.append(as_arrays(columns))
+        lengths.append(length)
+    if not parts:
+        raise DataError(f"There are no rows in {name}.")
+    found = {}
+    for column in dict.fromkeys(column for part in parts for column in part):
+        pieces = [part.get(column, np.full(length, np.nan)) for part, length in zip(parts, lengths, strict=True)]
+        if all(piece.ndim == 1 and piece.dtype.kind in "biuf" for piece in pieces):
+            found[column] = np.concatenate(
+                [
+                    np.where(np.ma.getmaskarray(own), np.nan, own) if np.ma.is_masked(own) else np.asarray(own)
+                    for own in pieces
+                ]
+            )
+    return found
 
 
 def whole_table(path: Path, name: str, skip: str = "\0") -> list[dict[str, object]]:

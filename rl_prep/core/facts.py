@@ -40,13 +40,17 @@ def reduced(episodes: Episodes, column: Stream, how: str, component: int | None 
     return np.ma.array(result, mask=~present & (how != "sum"))
 
 
+def rounding_share(column: Stream) -> float:
+    """By what share of its size a float may be off. The floor covers the rounding of a sum itself."""
+    return 2.0**-8 if column.is_bfloat16 else max(float(np.finfo(column.dtype).eps) / 2, 1e-13)
+
+
 class _Rounding(Stream):
     """How far each value of a float column may be from the decimal that was meant. Whole numbers are exact."""
 
     def __init__(self, column: Stream) -> None:
         self.name, self.dtype, self.filler, self._column = column.name, np.dtype(np.float64), column.filler, column
-        # The floor covers the rounding of the sum itself.
-        self._share = 2.0**-8 if column.is_bfloat16 else max(float(np.finfo(column.dtype).eps) / 2, 1e-13)
+        self._share = rounding_share(column)
 
     @property
     def shape(self) -> tuple[int, ...]:
