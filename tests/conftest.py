@@ -70,6 +70,16 @@ def store(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def worked(tmp_path_factory):
+    """The episodes of the manual's worked examples. The first succeeds, and has the values 0, 1, 3, 6."""
+    first = {"state": [10.0, 11, 12, 13], "action": [1, 2, 3], "reward": [0.0, 5, 1], "terminated": True}
+    second = {"state": [20.0, 21, 22], "action": [4, 5], "reward": [0.0, 0], "terminated": False}
+    first |= {"value": [0.0, 1, 3, 6], "success": [0, 0, 0, 1]}
+    second |= {"value": [2.0, 2, 1], "success": [0, 0, 0]}
+    return rl_prep.fetch([first, second], tmp_path_factory.mktemp("worked") / "store")
+
+
+@pytest.fixture(scope="session")
 def doom(tmp_path_factory):
     return rl_prep.fetch(EXAMPLES / "doom", tmp_path_factory.mktemp("doom") / "store")
 

@@ -4,6 +4,8 @@ import io
 import re
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,7 @@ import torch
 from PIL import Image
 from typer.testing import CliRunner
 
-from rl_prep import EpisodeDataset
+from rl_prep import EpisodeDataset, Loader
 from rl_prep.cli.app import app
 from rl_prep.disk.folder import ListedFiles
 from rl_prep.disk.frame_files import open_frames
@@ -94,6 +96,26 @@ def assert_same(batch, other):
         torch.testing.assert_close(
             batch[name], other[name], rtol=0, atol=0, msg=lambda text, name=name: f"{name}: {text}"
         )
+
+
+def on_ranks(make, ranks, global_batch, state=None, batches=None):
+    """The global batches of `make(batch_size=, rank=, world_size=)`'s loaders, as lists, and their state after."""
+    loaders = [make(batch_size=global_batch // ranks, rank=rank, world_size=ranks) for rank in range(ranks)]
+    for loader in loaders if state else ():
+        loader.load_state_dict(state)
+    steps = zip(*(as_lists(islice(loader, batches)) for loader in loaders), strict=True)
+    joined = [{name: [value for part in parts for value in part[name]] for name in parts[0]} for parts in steps]
+    return joined, loaders[0].state_dict()
+
+
+def assert_resumes_on_other_ranks(path, **options):
+    """Through the end of an epoch, from two ranks to three."""
+    make = partial(Loader, path, seed=3, infinite=True, drop_last=True, **options)
+    epoch = len(make(batch_size=6))
+    unbroken, _ = on_ranks(make, 1, 6, batches=2 * epoch + 2)
+    before, state = on_ranks(make, 2, 6, batches=epoch + 1)
+    assert before + on_ranks(make, 3, 6, state, epoch + 1)[0] == unbroken
+    assert unbroken[:epoch] != unbroken[epoch : 2 * epoch]
 
 
 def contents(folder):

@@ -13,14 +13,22 @@ def states(episode, lacks):
     return list(range(lacks == "first", episode.steps + (lacks != "last")))
 
 
-def windows(episodes, lacks, context, stride=1, pad=True, actions="into", pad_action=0):
+def window_slots(own, context, stride, pad, pad_end, hop):
+    """The states of each window's slots, real or not."""
+    for first in range(own[0] - context * stride, own[-1] + 1):
+        slots = [first + slot * stride for slot in range(context + 1)]
+        starts_well = (first >= own[0] and (first - own[0]) % hop == 0) if hop else (pad or first in own)
+        ends_well = slots[-1] <= own[-1] or pad_end or (hop and pad)
+        if starts_well and ends_well and any(state in own for state in slots):
+            yield slots
+
+
+def windows(episodes, lacks, context, stride=1, pad=True, actions="into", pad_action=0, pad_end=False, hop=None):
     found = []
     for episode in episodes:
         own = states(episode, lacks)
-        for target in own:
-            slots = [target - back * stride for back in range(context, -1, -1)]
-            if not pad and slots[0] not in own:
-                continue
+        for slots in window_slots(own, context, stride, pad, pad_end, hop):
+            target = max(state for state in slots if state in own)
             steps = [state - (actions == "into") if state in own else -1 for state in slots]
             first = [state - stride * (actions == "into") for state in slots]
             strides = [
@@ -43,11 +51,25 @@ def windows(episodes, lacks, context, stride=1, pad=True, actions="into", pad_ac
     return found
 
 
-def critic(episodes, lacks, labels="binary", ramp=5, gamma=0.99, context=0, stride=1):
+def pairs(episodes, lacks, length, margin=0, actions="into"):
+    """Every pair that may be drawn, by its windows' episodes and steps."""
+    full = windows(episodes, lacks, length - 1, pad=False, actions=actions)
+    return {
+        (first["episode"], first["step"], second["episode"], second["step"]): {
+            **{name: [first[name], second[name]] for name in first},
+            "labels": sum(second["rewards"]) > sum(first["rewards"]),
+        }
+        for first in full
+        for second in full
+        if abs(sum(first["rewards"]) - sum(second["rewards"])) > margin
+    }
+
+
+def critic(episodes, lacks, labels="binary", ramp=5, gamma=0.99, context=0, stride=1, sign=1):
     found = []
     for episode in episodes:
         own = states(episode, lacks)
-        events = sorted({min(step + 1, own[-1]) for step, reward in enumerate(episode.rewards) if reward > 0})
+        events = sorted({min(step + 1, own[-1]) for step, reward in enumerate(episode.rewards) if sign * reward > 0})
         for state in own:
             coming = [event for event in events if event >= state]
             before = max([event for event in events if event < state], default=own[0] - 1)

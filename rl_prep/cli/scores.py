@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from rl_prep.cli.terminal import say, say_table
+from rl_prep.cli.terminal import say, say_table, say_wrapped
 from rl_prep.core.arrays import Json
 from rl_prep.core.messages import count, listing, printable, shell_path
 
@@ -43,14 +43,18 @@ def show_scores(path: Path, score: Json) -> None:
         first = next(iter(targets.values()))
         say("", f"\n{printable(score['column'])} against the labels: {split}, {count(first['rows'], 'row')}", "bold")
         shown, counted = (_BINARY, ["positives"]) if "positives" in first else (_GRADED, [])
+        absent = [name for name, own in targets.items() if own.get("positives") == 0 and len(targets) > 1]
         rows = [
             [name, *(f"{own[key]:,}" for key in counted), *(_figure(own[key]) for key in shown)]
             for name, own in targets.items()
+            if name not in absent
         ]
         say_table(("target", *counted, *shown.values()), rows)
+        if absent:
+            say_wrapped(listing(absent), "  No positives: ")
         if len(targets) == 1:
             _show_details(first)
-        each = max(_MOST_MISTAKES // len(targets), 1)
+        each = max(_MOST_MISTAKES // max(len(rows), 1), 1)
         worst = [(name, line) for name, own in targets.items() for line in own["mistakes"][:each]][:_MOST_MISTAKES]
         if worst:
             places = [f"{line['episode']}:{line['step']}" for _, line in worst]

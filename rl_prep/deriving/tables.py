@@ -35,7 +35,7 @@ from rl_prep.sources.files.text_options import TextOptions
 from rl_prep.sources.roles import usual_roles
 
 _HASHED_ROWS = 1 << 16
-_BOUND = re.compile(r"(?i)(^|[\W_])(start|stop|begin|end|from|to|first|last|frame|step|t)($|[\W_])")
+_BOUNDS = {"start", "stop", "begin", "end", "from", "to", "first", "last", "frame", "step", "t"}
 # By the number of columns that say which rows are meant.
 _ONCE = {
     1: "It has no step column, so keep one row for each episode, or name that column 'step'.",
@@ -206,7 +206,7 @@ def _choose_columns(file: str, columns: Collection[str], name: str) -> tuple[dic
         places |= {"start": start, "stop": stop}
     others = [column for column in columns if column not in (*places.values(), "__index_level_0__")]  # pandas' index
     chosen = names.match(name, others) or (others[0] if len(others) == 1 else None)
-    if len(places) == 1 and (bounds := [own for own in others if own != chosen and _BOUND.search(own)]):
+    if len(places) == 1 and (bounds := [own for own in others if own != chosen and _BOUNDS & _words(own)]):
         raise DataError(
             f"{file} has {listing(map(repr, bounds))}, so its rows may not be whole episodes. Name the columns 'step', "
             "or 'start' and 'stop', where a stop is the first step after its span. For whole episodes, leave them out."
@@ -217,6 +217,10 @@ def _choose_columns(file: str, columns: Collection[str], name: str) -> tuple[dic
             "Give the new stream the name of the column to take."
         )
     return places, chosen
+
+
+def _words(name: str) -> set[str]:
+    return {word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", name)}
 
 
 def _is_empty(values: Array) -> Array:

@@ -64,6 +64,8 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
         dataset = dataset if recipe is None else dataset.with_recipe(recipe)
         chosen = Choice(episodes=episodes, exclude=exclude, where=where)
         dataset = dataset.narrowed(chosen, split)
+        if recipe is not None and "_reopen" not in vars(self):
+            recipe.check_chosen(dataset.set)
         defaults = dataset.batches
         normalizer = TorchNormalizer.of(normalize or defaults.normalize, dtype or defaults.dtype)
         size = None if resize is None else parse_resize(resize)

@@ -101,6 +101,9 @@ class Recipe(Options, ABC):
     def check_used(self, given: Collection[str]) -> None:
         """Refuse those of these options that the others leave without effect. A command names all that were typed."""
 
+    def check_chosen(self, episodes: EpisodeSet) -> None:
+        """Refuse what is only wrong for some episodes, once they have been chosen."""
+
     def decide(self, episodes: EpisodeSet) -> Decisions:
         """Look at the data. Whatever a folder that is already built must not be refused for is refused here."""
         self.check_used(self.changed())

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from math import prod
+from os.path import commonpath
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -117,8 +118,9 @@ class Critic(Recipe):
         if self.keep_with_action:
             self.check_free(["action_valid"], "the mask of --keep-with-action")
         decisions = super().decide(episodes)
-        if self.labels in ("progress", "outcome") and self.success is None:
-            self._ask_for_success(episodes)
+        if self.labels == "outcome" and self.success is None:
+            test = _success_test(_success_flag(episodes))
+            raise OptionError(f"--labels outcome must know which episodes succeed. Add a test, as in --success {test}.")
         if not isinstance(self.target, str) or _is_glob(self.target, episodes):
             given = [self.target] if isinstance(self.target, str) else self.target
             decisions["targets"] = list(dict.fromkeys(name for own in given for name in _columns(own, episodes)))
@@ -126,15 +128,10 @@ class Critic(Recipe):
             self._check_values(episodes, decisions.get("targets", [str(self.target)]))
         return decisions
 
-    def _ask_for_success(self, episodes: EpisodeSet) -> None:
-        flag = _success_flag(episodes)
-        test = shell_word(f"max({flag}) == 1" if flag else "return > 0")
-        if self.labels == "outcome":
-            raise OptionError(
-                f"--labels outcome must know which episodes succeed. Add a test, such as --success {test}."
-            )
-        if flag is None:
+    def check_chosen(self, episodes: EpisodeSet) -> None:
+        if self.labels != "progress" or self.success is not None or not (flag := _success_flag(episodes)):
             return
+        test = _success_test(flag)
         if not episodes.columns[flag].take(np.arange(episodes.rows)).any():  # as where the recorder never set it
             warn(f"{flag!r} is never set, so every episode counts as a success. If some failed, add --success.")
         elif failures := np.count_nonzero(reduced(episodes.episodes, episodes.columns[flag], "max") == 0):
@@ -163,7 +160,9 @@ class Critic(Recipe):
         if not (labels := sample["labels"]).ndim:
             return signals(sample)
         largest = [at for at in np.argsort(-np.abs(labels), kind="stable")[:_MOST_CAPTIONS] if labels[at]]
-        return [f"{numbers(labels[at])} {self.label_names[at]}" for at in largest] or ["all labels 0"]
+        shared = re.sub(r"[^_./]*$", "", commonpath(self.label_names))  # a caption is only as wide as its frame
+        lines = [f"{self.label_names[at].removeprefix(shared)} {numbers(labels[at])}" for at in largest]
+        return lines or ["all labels 0"]
 
     def cards(self, sample: Sample) -> list[Card]:
         if self.context:
@@ -191,9 +190,12 @@ class Critic(Recipe):
         rows = [
             (name, f"{c.before:,}", f"{c.natural_share:.1%}", f"{c.after:,}", f"{c.distinct:,}", f"{c.repeat:.1f}x")
             for name, c in (counts.classes or {}).items()
+            if c.before or "targets" not in self.decisions
         ]
         if rows:
             yield Table(("class", "before", "share", "after", "distinct", "repeat"), rows)
+        if empty := len(counts.classes or {}) - len(rows):
+            yield f"{empty:,} more without rows"
 
 
 def _is_glob(target: str, episodes: EpisodeSet) -> bool:
@@ -207,6 +209,10 @@ def _columns(target: str, episodes: EpisodeSet) -> list[str]:
     if found := [name for name in known if fnmatchcase(name, target)]:
         return found
     raise OptionError(f"--target {target!r} matches no column of one number a row. There are: {listing(known, 100)}.")
+
+
+def _success_test(flag: str | None) -> str:
+    return shell_word(f"max({flag}) == 1" if flag else "return > 0")
 
 
 def _success_flag(episodes: EpisodeSet) -> str | None:

@@ -44,6 +44,7 @@ def build(
         recipe = replace(recipe, rows=[*recipe.rows, *replace(recipe, rows=rows).rows])
     dataset = open_dataset(store).narrowed(chosen).with_recipe(recipe).split_as(holdout, whole("--seed", seed))
     recipe.check_savable()
+    recipe.check_chosen(dataset.set)
     if scaling is not None:
         dataset = dataset.with_scaling(scaling if isinstance(scaling, Scaling) else Scaling.load(scaling))
     dataset.check_finite()

@@ -5,11 +5,11 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from episodes import Episode, everything
+from episodes import Episode
 from hypothesis import strategies as st
 from writers import save_table, step_rows, write_crafter, write_npz
 
-from rl_prep import fetch
+from rl_prep import EpisodeDataset, fetch
 
 _folder, _random = tempfile.TemporaryDirectory(prefix="rl-prep-varied-"), random.Random(0)
 _ALL = [
@@ -43,6 +43,11 @@ def _store(lacks, into):
     return stored(folder, episodes, lacks)
 
 
+def dataset_of(episodes, lacks, recipe, into=False, **options):
+    ids = [episode.id for episode in episodes]
+    return EpisodeDataset(_store(lacks, into and not lacks), recipe, episodes=ids, **{"dtype": "uint8", **options})
+
+
 def batch_of(episodes, lacks, recipe, into=False, **options):
     """All samples of the drawn episodes. With `into`, whole episodes keep their actions on the following rows."""
-    return everything(_store(lacks, into and not lacks), recipe, episodes=[e.id for e in episodes], **options)
+    return dataset_of(episodes, lacks, recipe, into, **options)[:]

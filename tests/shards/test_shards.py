@@ -9,6 +9,7 @@ import torch
 from episodes import EXAMPLES, assert_same, contents, encode, everything, frame, make_episodes
 from writers import save_table, write_gamengen, write_lerobot
 
+import rl_prep
 from rl_prep import Critic, EpisodeDataset, Goals, Loader, RlPrepError, Transitions, Windows, build, fetch, shard
 from rl_prep.disk import decoder, images
 
@@ -171,3 +172,22 @@ def test_folders_can_move_and_hold_no_absolute_path(store, tmp_path):
     assert_same(everything(moved / "set"), everything(store, Transitions()))
     assert not any(str(tmp_path.parent).encode() in data for data in contents(moved).values())
     assert json.loads((moved / "ready/manifest.json").read_text())["source"]["name"] == "source"
+
+
+def test_compact_shards_take_only_the_large_columns_in_use(crafter, tmp_path, said):
+    latents = rl_prep.derive(
+        crafter, tmp_path / "z", name="z", function=lambda batch: batch["pixel_values"][:, 0, 0, 0]
+    )
+    dataset = rl_prep.build(latents, tmp_path / "set", rl_prep.Windows(obs="z"))
+    compact = rl_prep.shard(dataset, tmp_path / "compact", compact=True)
+    assert "does not use them: image, semantic." in said()
+    assert sum(file.stat().st_size for file in compact.rglob("*")) < 1505 * 1000
+    assert rl_prep.EpisodeDataset(compact).table("player_pos")["player_pos"].shape == (1505, 2)
+    for name, recipe in {
+        "kept": rl_prep.Transitions(keep=["semantic"]),
+        "success": rl_prep.Critic(labels="outcome", success="max(semantic[2081]) > 13", oversample=False),
+    }.items():
+        kept = rl_prep.shard(
+            rl_prep.build(crafter, tmp_path / name, recipe), tmp_path / f"{name}-compact", compact=True
+        )
+        assert rl_prep.EpisodeDataset(kept).table("semantic")["semantic"].shape[1:] == (64, 64)
