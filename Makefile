@@ -34,17 +34,19 @@ MORE = $(if $(strip $(value ARGS)),$(or $(shell $(call text,PYTHON) -c '$(REQUOT
 	$(error ARGS has a quote that is not closed. Close it, or put a backslash before it)))
 
 CHOICE = $(call flag,episodes,EPISODES) $(call flag,exclude,EXCLUDE) $(call flag,where,WHERE)
-BUILD = $(call flag,val,VAL) $(call flag,val-episodes,VAL_EPISODES) $(call flag,seed,SEED) $(call flag,scaling,SCALING) $(CHOICE)
+BUILD = $(call flag,val,VAL) $(call flag,val-episodes,VAL_EPISODES) $(call flag,seed,SEED) $(call flag,scaling,SCALING) $(CHOICE) \
+	$(call flag,rows,ROWS)
 COMMON = $(call switch,overwrite,OVERWRITE) $(MORE)
 LATEST = $(if $(value FROM),FROM,$(shell test -f $(call text,CRITIC)/manifest.json && echo CRITIC || echo STORE))
 
 .DEFAULT_GOAL := help
 .PHONY: help install demo test test-floors test-lerobot lint fetch derive merge critic chunks shard inspect clean bench bench-scale \
-	examples example-world-model example-latents example-critic example-policy example-goals example-record
+	examples example-world-model example-latents example-critic example-better-policy example-policy example-goals \
+	example-record
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-20s %s\n", $$1, $$2}' Makefile
-	@echo "critic and chunks also take VAL, VAL_EPISODES, SEED, SCALING, EPISODES, EXCLUDE and WHERE."
+	@echo "critic and chunks also take VAL, VAL_EPISODES, SEED, SCALING, EPISODES, EXCLUDE, WHERE and ROWS."
 	@echo "The targets that write also take OVERWRITE=1, and ARGS=\"...\" for any other option."
 	@echo "STORES, SCALE and RENAME are lists. Put a backslash before a space that is part of an item."
 
@@ -108,10 +110,11 @@ fetch: install ## DATASET=owner/name [STORE REVISION CONFIG SPLIT SUBDIR EPISODE
 		$(call flag,split,SPLIT) $(call flag,subdir,SUBDIR) $(call flag,episodes,EPISODES) \
 		$(call flag,max-episodes,MAX_EPISODES) $(call flag,camera,CAMERA) $(call flag,alignment,ALIGNMENT) $(COMMON)
 
-critic: install ## Build a critic set [STORE CRITIC TARGET WHEN THRESHOLD LABELS CONTEXT STRIDE SIZE]
+critic: install ## Build a critic set [STORE CRITIC TARGET WHEN THRESHOLD LABELS SUCCESS CONTEXT STRIDE SIZE REDRAW=1]
 	$(RL_PREP) build-critic $(call text,STORE) -o $(call text,CRITIC) $(call flag,target,TARGET) $(call flag,when,WHEN) \
 		$(call flag,threshold,THRESHOLD) $(call flag,labels,LABELS) $(call flag,size,SIZE) \
-		$(call flag,context,CONTEXT) $(call flag,stride,STRIDE) $(BUILD) $(COMMON)
+		$(call flag,context,CONTEXT) $(call flag,stride,STRIDE) $(call flag,success,SUCCESS) \
+		$(call switch,redraw,REDRAW) $(BUILD) $(COMMON)
 
 chunks: install ## Build action chunks [STORE CHUNKS HORIZON HISTORY START RELATIVE ANGLES KEYS SCALE]
 	$(RL_PREP) build-chunks $(call text,STORE) -o $(call text,CHUNKS) $(call flag,horizon,HORIZON) $(call flag,history,HISTORY) \
@@ -136,7 +139,7 @@ shard: install ## Shard the critic set, or else the store [FROM SHARDS RESIZE BA
 		$(call flag,normalize,NORMALIZE) $(call flag,dtype,DTYPE) $(call flag,seed,SEED) \
 		$(call switch,compact,COMPACT) $(COMMON)
 
-examples: example-world-model example-latents example-critic example-policy example-goals example-record ## Run every example
+examples: example-world-model example-latents example-critic example-better-policy example-policy example-goals example-record ## Run every example
 
 example-world-model: install ## Train a next-frame model on Doom shards, with nothing but torch
 	$(RL_PREP) fetch examples/data/doom -o out/examples/doom --overwrite
@@ -149,6 +152,9 @@ example-latents: install ## Train a world model on DINOv2 latents of the Doom fr
 
 example-critic: install ## Train a Crafter critic with and without context, and make rewards with it
 	$(BIN)/python examples/critic.py examples/data/crafter out/examples
+
+example-better-policy: install ## Train a progress critic, and a policy on the rows that it likes
+	$(BIN)/python examples/better_policy.py out/examples
 
 example-policy: install ## Train a chunked policy on Pendulum demonstrations, and let it act
 	$(BIN)/python examples/policy.py out/examples

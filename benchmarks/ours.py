@@ -56,6 +56,26 @@ class Ours:
             rl_prep.Loader(self.work / folder, each, infinite=True, **pixels), count, each, lead=count // 5
         )
 
+    def prepare_targets(self):
+        """22 rare events on the small frames."""
+
+        def events(batch):
+            return {f"event_{number}": torch.rand(len(batch["index"])) < 0.003 for number in range(22)}
+
+        torch.manual_seed(0)
+        rl_prep.derive(self.work / "small", self.work / "targets", function=events, overwrite=True)
+
+    def load_frames(self, recipe, options, frames, dtype):
+        """Frames a second, in batches of SMALL_BATCH frames."""
+        warm(self.work / "small")
+        data = rl_prep.EpisodeDataset(self.work / "targets", getattr(rl_prep, recipe)(**options), dtype=dtype)
+        return batch_rate(rl_prep.Loader(data, SMALL_BATCH // frames, infinite=True), 2500, SMALL_BATCH, lead=200)
+
+    def prepare_many_rows(self):
+        inputs.write_states(self.work / "rows.npz", 10_000_000)
+        rl_prep.fetch(self.work / "rows.npz", self.work / "rows")
+        (self.work / "rows.npz").unlink()
+
     def chunks(self):
         data = rl_prep.EpisodeDataset(self.work / "states", rl_prep.Chunks(horizon=50))
         return batch_rate(rl_prep.Loader(data, 256, infinite=True), 3000, each=256, lead=100)

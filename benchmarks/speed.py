@@ -6,6 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks import scale
 from benchmarks.harness import (
     BATCH,
     CORES,
@@ -100,6 +101,32 @@ def policies(work, ours, limits, peers, measure):
     yield "State chunks of 50, in batches of 256", rates["loader"], "bare NumPy indexing", rates["indexing"], 0.5
 
 
+def critics(work, ours, limits, peers, measure):
+    ours("prepare_small"), ours("prepare_targets")
+    many = {"target": "event_*", "context": 1, "redraw": True}
+    for dtype in ("uint8", "float32"):
+        rates = measure(
+            {
+                "pairs": [(ours, "load_frames", "Pairs", {"length": 16}, 32, dtype)],
+                "windows of 16": [(ours, "load_frames", "Windows", {"context": 15}, 16, dtype)],
+                "22 targets": [(ours, "load_frames", "Critic", many, 2, dtype)],
+                "windows of 2": [(ours, "load_frames", "Windows", {"context": 1}, 2, dtype)],
+            }
+        )
+        yield f"Pairs of 16, {dtype} frames", rates["pairs"], "plain windows", rates["windows of 16"], 0.9
+        yield f"22 targets, redrawn, {dtype} frames", rates["22 targets"], "plain windows", rates["windows of 2"], 0.9
+    ours("prepare_many_rows")
+    for code in (
+        "build(path, out, Transitions(rows='observations[0] > 0.5'), val=0.1)",
+        "next(iter(Loader(path, 256, rows='observations[0] > 0.5')))",
+        "EpisodeDataset(path).table('episode', 'step', 'reward')",
+        "build(path, out, Pairs(), val=0.1)",
+    ):
+        seconds, peaks = zip(*(scale.measure(work, work / "rows", code) for _ in range(3)), strict=True)
+        print(f"  Ten million rows, {code}: {statistics.median(seconds):.1f} s, {max(peaks):,.0f} MiB", flush=True)
+    remove(work / "rows")
+
+
 def deriving(work, ours, limits, peers, measure):
     for folder, label in (("store", "JPEG store"), ("compact", "compact shards")):
         rates = measure({"derive": [(ours, "derive", folder)], "loader": [(ours, "load_rows", folder)]})
@@ -160,7 +187,7 @@ def gpu(work, ours, limits, peers, measure):
 
 
 def main():
-    every = (loading, kernel, policies, deriving, sharding, goals, decoding, cliffs, cold, robot, gpu)
+    every = (loading, kernel, policies, critics, deriving, sharding, goals, decoding, cliffs, cold, robot, gpu)
     parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append")

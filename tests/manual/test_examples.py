@@ -82,3 +82,9 @@ def test_a_chunked_policy_acts_much_better_than_chance(tmp_path, capsys):
     printed = capsys.readouterr().out
     returns = {name: int(value) for name, value in re.findall(r"^(\w+)[ \w]*: (-\d+) \+-", printed, re.MULTILINE)}
     assert returns["learned"] > (3 * returns["demonstrator"] + returns["random"]) / 4 > returns["random"]
+
+
+def test_a_policy_gains_from_the_rows_that_the_critic_likes(tmp_path, capsys):
+    runpy.run_path(str(ROOT / "examples/better_policy.py"))["main"](tmp_path, 300, steps=1000, trials=10, seeds=1)
+    returns = {name: int(value) for name, value in re.findall(r"^(.*): (-\d+)", capsys.readouterr().out, re.MULTILINE)}
+    assert returns["the better rows"] > max(returns["all rows"], returns["the recordings"]) + 15

@@ -20,11 +20,11 @@ AWKWARD = [
     "it's; touch ran # 100%20, a\\b \\",
     "two  spaces\nand a line ",
 ]
-BUILD = "VAL VAL_EPISODES SEED SCALING EPISODES EXCLUDE WHERE"
+BUILD = "VAL VAL_EPISODES SEED SCALING EPISODES EXCLUDE WHERE ROWS"
 # For each target: its command, the variables of its input and its output, and those that are flags of their own name.
 TARGETS = {
     "fetch": ("fetch", "DATASET", "STORE", "REVISION CONFIG SPLIT SUBDIR EPISODES MAX_EPISODES CAMERA ALIGNMENT"),
-    "critic": ("build-critic", "STORE", "CRITIC", f"TARGET WHEN THRESHOLD LABELS SIZE CONTEXT STRIDE {BUILD}"),
+    "critic": ("build-critic", "STORE", "CRITIC", f"TARGET WHEN THRESHOLD LABELS SIZE CONTEXT STRIDE SUCCESS {BUILD}"),
     "chunks": ("build-chunks", "STORE", "CHUNKS", f"HORIZON HISTORY START RELATIVE ANGLES KEYS {BUILD}"),
     "derive": (
         "derive",

@@ -79,3 +79,50 @@ def test_the_command_gives_the_methods_sample(method, request, tmp_path):
     sample = EpisodeDataset(tmp_path / "shards")[0]
     assert {key: tuple(sample[key].shape) for key in shapes} == shapes
     assert all(values.isfinite().all() for values in sample.values())
+
+
+LENGTHS = (5, 40, 90, 150)
+
+
+@pytest.fixture(scope="module")
+def deaths(tmp_path_factory):
+    """Each episode ends in a termination, and only that step has a reward."""
+    episodes = [
+        {"state": np.arange(steps + 1.0), "action": np.ones(steps), "reward": np.arange(steps) == steps - 1}
+        | {"achieved_goal": np.zeros(steps + 1), "desired_goal": np.ones(steps + 1), "terminated": True}
+        for steps in LENGTHS
+    ]
+    return fetch(episodes, tmp_path_factory.mktemp("deaths") / "store")
+
+
+def every_sample(method, store, tmp_path):
+    (command, *flags), _ = documented()[method]
+    run(command, store, "-o", tmp_path / "dataset", *flags)
+    return EpisodeDataset(tmp_path / "dataset")[:]
+
+
+def test_dreamer_sees_deaths_and_rewards_in_their_natural_share(deaths, tmp_path):
+    batch, share = every_sample("Dreamer", deaths, tmp_path), len(LENGTHS) / (sum(LENGTHS) + len(LENGTHS))
+    for key in ("is_terminal", "rewards", "is_first"):
+        assert batch[key][batch["valid"]].double().mean() == pytest.approx(share)
+
+
+def test_decision_transformer_has_a_sequence_from_each_step(deaths, tmp_path):
+    batch = every_sample("Decision Transformer", deaths, tmp_path)
+    acts = batch["action_valid"]
+    assert batch["timesteps"][acts[:, 0], 0].tolist() == [step for steps in LENGTHS for step in range(steps)]
+    assert batch["rewards"][acts].sum() == sum(min(steps, 20) for steps in LENGTHS)
+
+
+@pytest.mark.parametrize(("method", "ends"), [("IQL", 1), ("HER", 1), ("HIQL", 1), ("DrQ", 3)])
+def test_each_step_is_one_transition(method, ends, deaths, tmp_path):
+    """An n-step sum reaches the end from each of the last n steps."""
+    batch = every_sample(method, deaths, tmp_path)
+    assert len(batch["terminals"]) == sum(LENGTHS) and batch["terminals"].sum() == ends * len(LENGTHS)
+    if "goals" not in batch:
+        assert batch["rewards"].count_nonzero() == ends * len(LENGTHS)
+
+
+def test_gamengen_has_each_row_as_its_target_once(deaths, tmp_path):
+    batch = every_sample("GameNGen", deaths, tmp_path)
+    assert batch["rewards"][:, -1].mean() == pytest.approx(len(LENGTHS) / (sum(LENGTHS) + len(LENGTHS)))
