@@ -54,6 +54,7 @@ class Recipe(Options, ABC):
     example: ClassVar[str]  # some flags of that command
     aliases: ClassVar[Aliases] = {}
     every_row: ClassVar[Mapping[str, Any]] = {}  # the options under which each row has one sample
+    pool_columns: ClassVar[tuple[str, ...]] = ()  # those that it reads of its `pool_table`
     decisions: ClassVar[Decisions] = {}  # each recipe has its own, but they are no option and do not count in ==
 
     obs: Sequence[str] = option((), "A camera or column to observe. Default: every camera, else the main state.")

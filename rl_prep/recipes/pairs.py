@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from rl_prep.core import names
 from rl_prep.core.arrays import Array
 from rl_prep.core.counts import SplitCounts
 from rl_prep.core.draws import Draws, key
@@ -37,6 +36,7 @@ class Pairs(Recipe):
     purpose = "Pair windows for learning from preferences."
     example = "--length 16 --by reward --margin 0.5"
     aliases: ClassVar[Aliases] = Windows.aliases
+    pool_columns = ("episode_a", "start_a", "step_a", "episode_b", "start_b", "step_b", "label")
 
     length: int = option(16, "Frames in each window.", low=1)
     by: str = option("reward", "The column whose sum makes a window the better one.", metavar="COLUMN")
@@ -259,24 +259,21 @@ class ListedPairs(PairSamples):
 def _read(table: Mapping[str, Array], length: int) -> tuple[Array, Array, Array]:
     """The episodes [N, 2], the steps of the windows' last frames [N, 2], and the labels."""
 
-    def column(*usual: str) -> Array:
-        if (name := names.first_of(usual, table)) is None:
-            raise DataError(
-                f"The table has no column of numbers called {usual[0]}, among: {listing(table)}. {_COLUMNS}"
-            )
-        values, is_label = table[name], usual[0] == "label"
-        fits = (values >= 0) & (values <= 1) if is_label else (np.abs(values) < 2**62) & (values == np.rint(values))
+    def column(name: str) -> Array:
+        if name not in table:
+            raise DataError(f"The table has no column {name}. {_COLUMNS}")
+        values, is_label = table[name].astype(np.float64), name == "label"
+        fits = (values >= 0) & (values <= 1) if is_label else (np.abs(values) < 2**63) & (values == np.rint(values))
         for line in np.flatnonzero(~fits)[:1]:
+            cell = "empty or no number" if np.isnan(values[line]) else f"{values[line]:g}"
             rule = "0 where the first window is the better, 1 where the second is, and 0.5 for a tie"
-            raise DataError(
-                f"In row {line + 1:,} of the table, {name} is {'empty' if np.isnan(values[line]) else values[line]}. "
-                f"It must be {rule if is_label else 'a whole number'}."
-            )
-        return values if is_label else values.astype(np.int64)
+            wanted = rule if is_label else "a whole number"
+            raise DataError(f"In row {line + 1:,} of the table, {name} is {cell}. It must be {wanted}.")
+        return values if is_label else table[name].astype(np.int64)
 
     def lasts(side: str) -> Array:
-        by_step = names.match(f"step_{side}", table) and not names.match(f"start_{side}", table)
+        by_step = f"step_{side}" in table and f"start_{side}" not in table
         return column(f"step_{side}") if by_step else column(f"start_{side}") + length - 1
 
     ids = np.stack([column("episode_a"), column("episode_b")], 1)
-    return ids, np.stack([lasts("a"), lasts("b")], 1), column("label", "labels")
+    return ids, np.stack([lasts("a"), lasts("b")], 1), column("label")

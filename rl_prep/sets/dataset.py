@@ -104,7 +104,7 @@ class Dataset:
         elif recipe.pool_table is not None:
             from rl_prep.sources.files.tables import number_columns
 
-            pool = number_columns(recipe.pool_table)
+            pool = number_columns(recipe.pool_table, recipe.pool_columns)
         measures = self.measures.with_recipe(recipe, dict(pool))
         return replace(self, recipe=recipe, measures=measures, saved={}, counts={}, pool=pool)
 

@@ -45,3 +45,20 @@ def test_the_episodes_keep_their_origins(name, tmp_path):
     batch = everything(made, split="val")
     origins = torch.cat([batch["episode"][:, None], batch["source"], batch["source_episode"]], 1)
     assert origins.unique(dim=0).tolist() == [[1, 0, 1], [4, 1, 1], [7, 2, 1]]
+
+
+CRITICS = torch.load(FOLDER / "critics/expected.pt", weights_only=True)
+
+
+@pytest.mark.parametrize("name", sorted(CRITICS["folders"]))
+def test_critic_sets_and_pairs_give_the_same_two_epochs(name):
+    run("verify", path := FOLDER / "critics" / name)
+    run("inspect", path)
+    for split, batches in CRITICS["folders"][name].items():
+        assert_hold(islice(Loader(path, 16, seed=5, split=split, dtype="uint8", infinite=True), 2), batches)
+
+
+def test_a_state_of_streams_resumes():
+    loader = Loader(FOLDER / "critics/hops", 2, order="streams", infinite=True, dtype="uint8")
+    loader.load_state_dict(CRITICS["state"])
+    assert_hold(islice(loader, 4), CRITICS["after_state"])

@@ -100,7 +100,7 @@ def test_select_matches_indexing(episodes, case, data):
 
 def test_the_table_decodes_no_frame_and_is_not_scaled(crafter, monkeypatch):
     data = EpisodeDataset(crafter, Transitions(keep=["player_pos"], scale={"reward": "standard"}))
-    monkeypatch.setattr("rl_prep.recipes.samples._CHUNK", 100)
+    monkeypatch.setattr("rl_prep.recipes.numbering._CHUNK", 100)
     rewards = everything(crafter, Transitions())["rewards"]
     monkeypatch.setattr("rl_prep.disk.camera.Camera.read", None)
     monkeypatch.setattr("rl_prep.disk.camera.Camera.locate", None)

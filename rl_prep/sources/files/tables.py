@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Callable, Collection, Generator, Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rl_prep.core import names
 from rl_prep.core.arrays import Array
 from rl_prep.core.errors import DataError, OptionError
+from rl_prep.core.messages import listing
 from rl_prep.core.options import TableSource
 from rl_prep.sources.files.errors import reading
 from rl_prep.sources.files.kinds import kind_of_content, kind_of_name
@@ -94,27 +96,26 @@ def as_arrays(columns: Columns) -> dict[str, Array]:
     return {name: to_numpy(values) for name, values in columns.items()}
 
 
-def number_columns(table: TableSource) -> dict[str, Array]:
-    """Those of a small table that have one number a row, with NaN for an empty cell."""
+def number_columns(table: TableSource, wanted: Collection[str]) -> dict[str, Array]:
+    """Those of the `wanted` columns that a small table has, with NaN for each cell that is no number."""
     import numpy as np
 
-    name, parts, lengths = table_name(table), list[dict[str, Array]](), list[int]()
-    for length, columns in table_batches(table, name):
-        parts.append(as_arrays(columns))
-        lengths.append(length)
-    if not parts:
-        raise DataError(f"There are no rows in {name}.")
-    found = {}
-    for column in dict.fromkeys(column for part in parts for column in part):
-        pieces = [part.get(column, np.full(length, np.nan)) for part, length in zip(parts, lengths, strict=True)]
-        if all(piece.ndim == 1 and piece.dtype.kind in "biuf" for piece in pieces):
-            found[column] = np.concatenate(
-                [
-                    np.where(np.ma.getmaskarray(own), np.nan, own) if np.ma.is_masked(own) else np.asarray(own)
-                    for own in pieces
-                ]
+    def number(cell: Any) -> float:
+        for kind in (int, float) if isinstance(cell, str) else ():
+            with suppress(ValueError):
+                return kind(cell)
+        return cell if isinstance(cell, int | float) else np.nan
+
+    name, cells, rows = table_name(table), dict[str, list[Any]](), 0
+    for length, columns in table_batches(table, name, wanted):
+        for column in (*cells, *(column for column in columns if column in wanted and column not in cells)):
+            cells.setdefault(column, [None] * rows).extend(
+                columns[column].to_pylist() if column in columns else [None] * length
             )
-    return found
+        rows += length
+    if not rows:
+        raise DataError(f"There are no rows in {name}, or none of the columns {listing(wanted, 10)}.")
+    return {column: np.array(list(map(number, own))) for column, own in cells.items()}
 
 
 def whole_table(path: Path, name: str, skip: str = "\0") -> list[dict[str, object]]:
