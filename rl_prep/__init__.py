@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from rl_prep.recipes.pairs import Pairs
     from rl_prep.recipes.transitions import Transitions
     from rl_prep.recipes.windows import Windows
+    from rl_prep.recording.record import Record
+    from rl_prep.recording.writer import Writer
     from rl_prep.report.preview import preview
     from rl_prep.report.summary import inspect
     from rl_prep.report.verify import verify
@@ -39,11 +41,13 @@ __all__ = [
     "InfiniteSampler",
     "Loader",
     "Pairs",
+    "Record",
     "RlPrepError",
     "Scaling",
     "Transitions",
     "WeightedSampler",
     "Windows",
+    "Writer",
     "build",
     "derive",
     "drop_context",
@@ -65,11 +69,13 @@ _MODULES = {
     "InfiniteSampler": "loading.samplers",
     "Loader": "loading.loader",
     "Pairs": "recipes.pairs",
+    "Record": "recording.record",
     "RlPrepError": "core.errors",
     "Scaling": "sets.scaling",
     "Transitions": "recipes.transitions",
     "WeightedSampler": "loading.samplers",
     "Windows": "recipes.windows",
+    "Writer": "recording.writer",
     "build": "sets.build",
     "derive": "deriving.derive",
     "drop_context": "loading.augment",

@@ -64,6 +64,13 @@ class FrameCache:
         with room.changed:
             room.caches.add(self)
 
+    def adopt(self, other: "FrameCache") -> None:
+        """Take over the frames of the same camera in another state of its store."""
+        with self._room.changed:
+            theirs = other._addresses[: min(len(self._addresses), len(other._addresses)) - 1]
+            self._addresses[: len(theirs)] = np.where(theirs == _CLAIMED, _ABSENT, theirs)
+            self._kept, self.size, other.size = [*self._kept, *other._kept[1:]], other.size, 0
+
     def missing(self, rows: Array) -> Array:
         missing: Array = rows[self._addresses.take(rows) == _ABSENT]
         return missing

@@ -24,10 +24,10 @@ def warn(message: str) -> None:
 
 
 @contextmanager
-def quiet() -> Iterator[None]:
-    """Only warnings are told meanwhile."""
+def quiet(least: int = logging.WARNING) -> Iterator[None]:
+    """Only warnings are told meanwhile, or only what is at least that grave."""
     level = logger.level
-    logger.setLevel(max(level, logging.WARNING))
+    logger.setLevel(max(level, least))
     try:
         yield
     finally:

@@ -13,7 +13,7 @@ from rl_prep.core.errors import DataError, OptionError
 from rl_prep.core.ranges import Ranges
 from rl_prep.core.streams import PADDING, Stream
 from rl_prep.deriving.options import DeriveOptions
-from rl_prep.deriving.values import Chunks, Values, from_chunks
+from rl_prep.deriving.values import Chunks, Kept, Values, from_chunks
 
 _CHUNK_ROWS = 1 << 18
 
@@ -42,7 +42,7 @@ def _advantages(chosen: EpisodeSet, column: Stream, options: DeriveOptions, span
         yield rows, [gains if options.dtype or column.dtype == np.float64 else gains.astype(np.float32)]
 
 
-def advantage(chosen: EpisodeSet, options: DeriveOptions) -> Values:
+def advantage(chosen: EpisodeSet, options: DeriveOptions, kept: Kept) -> Values:
     column = chosen.columns[chosen.find(str(options.advantage), "--advantage")]
     if prod(column.shape) != 1 or column.texts:
         raise OptionError(f"--advantage needs one number a row, which {column.name!r} does not have.")
@@ -54,6 +54,6 @@ def advantage(chosen: EpisodeSet, options: DeriveOptions) -> Values:
     if options.with_rewards and "reward" not in chosen.roles:
         raise OptionError("--with-rewards needs rewards, and the store has none. Leave it out.")
     values = from_chunks(
-        chosen, options.name or "advantage", partial(_advantages, chosen, column, options), 8, options.dtype
+        chosen, options.name or "advantage", partial(_advantages, chosen, column, options), 8, options.dtype, kept
     )
     return replace(values, filler=column.filler)

@@ -1,5 +1,6 @@
 """Running a function or a model over a store's rows, in their order."""
 
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -29,8 +30,8 @@ from rl_prep.deriving.evaluating import Evaluating
 from rl_prep.deriving.function import Function, FunctionError, apply, load_function
 from rl_prep.deriving.ingredients import ingredients
 from rl_prep.deriving.options import DeriveOptions
-from rl_prep.deriving.values import Chunks, Output, Part, Values, as_stored
-from rl_prep.disk.manifest import hash_file, read_manifest
+from rl_prep.deriving.values import Chunks, Kept, Output, Part, Values, as_stored
+from rl_prep.disk.manifest import hash_file
 from rl_prep.loading.batcher import Batch, Batcher, TorchNormalizer
 from rl_prep.loading.device import Mover, checked_device
 from rl_prep.recipes.windows import Windows
@@ -42,14 +43,20 @@ _TASKS, _TASK_BYTES, _FEWEST_BATCHES = 64, 256 << 20, 4
 class Computed:
     """The values of a function. A worker in another process opens the store, and loads the function, for itself."""
 
-    def __init__(self, path: Path, options: DeriveOptions) -> None:
+    def __init__(self, path: Path, contents: str, options: DeriveOptions, kept: Kept) -> None:
         self._options, self._run, self._device = options, uuid4(), checked_device(options.device)
         resize = None if options.resize is None else parse_resize(options.resize)
-        dataset = open_dataset(path).with_split(0.0, 0).with_recipe(Windows(options.context, obs=options.obs))
+        dataset = (
+            open_dataset(path, contents=contents)
+            .with_split(0.0, 0)
+            .with_recipe(Windows(options.context, obs=options.obs))
+        )
         self._dataset = dataset.resized(resize, options.fit)
         self._normalizer = TorchNormalizer.of(options.normalize or "symmetric", "uint8" if options.model else "float32")
         self._batcher = Batcher(self._dataset, "train", self._normalizer, Cropping())
-        samples = self._batcher.samples
+        samples, self._kept = self._batcher.samples, kept
+        # The first sample of each file that is kept, and the first after them.
+        self._cuts = [bisect_left(range(len(samples)), row, key=self._row) for row in kept.cuts]
         if options.model and (len(samples.obs) > 1 or not samples.cameras):
             raise OptionError(f"A model takes one camera. Give --obs one of: {listing(self._dataset.set.cameras)}.")
         self._file_hash = _file_hash(options)
@@ -68,8 +75,16 @@ class Computed:
         return load_function(function) if isinstance(function, str) else function
 
     def __reduce__(self) -> tuple[Any, ...]:
-        folder = self._dataset.folder
-        return _reopened, (self._run, folder.path, folder.manifest.checksum, self._file_hash, self._options)
+        folder, store = self._dataset.folder, self._dataset.store
+        return _reopened, (
+            self._run,
+            folder.path,
+            store.link.checksum,
+            store.contents,
+            self._file_hash,
+            self._options,
+            self._kept,
+        )
 
     def _batch(self, plan: Plan, mover: Mover) -> tuple[Batch, list[str]]:
         pending, late = self._batcher.prepare(plan), not mover.is_cpu
@@ -144,8 +159,9 @@ class Computed:
     def _probe(self) -> Batch:
         """The first batch's values, which tell the shape and the type."""
         if self._first is None:
-            first = range(min(self._options.batch_size, len(self._batcher.samples)))
-            cameras = self._cameras(range(min(self._options.batch_size * _FEWEST_BATCHES, len(self._batcher.samples))))
+            stop = next(cut for cut in (*self._cuts, len(self._batcher.samples)) if cut)
+            first = range(min(self._options.batch_size, stop))
+            cameras = self._cameras(range(min(self._options.batch_size * _FEWEST_BATCHES, stop)))
             self._first, self._after_first = next(self._values(first, cameras, None)), cameras
         return self._first
 
@@ -154,21 +170,26 @@ class Computed:
         samples, fewest = self._batcher.samples, _FEWEST_BATCHES * self._options.batch_size
         row_bytes = sum(values[0].nbytes for values in self._probe().values())
         aim = max(min(len(samples) // _TASKS, _TASK_BYTES // row_bytes), fewest)
-        ends, cuts = samples.ranges.ends, [0]
+        ends, cuts = samples.ranges.ends, self._cuts[-1:]
         while cuts[-1] < len(samples):
             end = int(ends[ends.searchsorted(min(cuts[-1] + aim, len(samples)))])
             cuts.append(cuts[-1] + aim if self._options.model and end - cuts[-1] > 4 * aim else end)
         return [range(start, stop) for start, stop in pairwise(cuts)]
 
-    def _rows(self, samples: range) -> range:
-        """The store's rows that a task writes, with those that have no sample."""
-        is_last = samples.stop == len(self._batcher.samples)
-        return range(
-            self._row(samples.start) if samples.start else 0,
-            self._dataset.set.rows if is_last else self._row(samples.stop),
-        )
+    def _parts(self) -> list[Part]:
+        spans, done = self._spans(), self._kept.cuts[-1]
+        starts = [done, *(self._row(span.start) for span in spans[1:])]
+        if not spans and done < self._dataset.set.rows:  # none of the new episodes is chosen
+            spans = [range(0)]
+        cuts = [*self._kept.cuts[:-1], *starts[: len(spans)], self._dataset.set.rows]
+        spans = [*starmap(range, pairwise(self._cuts)), *spans]
+        return [
+            Part(range(*rows), partial(self.chunks, span)) for rows, span in zip(pairwise(cuts), spans, strict=True)
+        ]
 
     def chunks(self, samples: range) -> Chunks:
+        if not samples:
+            return
         size, probe, cameras = self._options.batch_size, self._probe(), self._cameras(samples)
         ahead, self._after_first = self._after_first, None
         batches: Iterator[Batch]
@@ -195,7 +216,7 @@ class Computed:
             yield Values(
                 outputs=list(starmap(self._output, probe.items())),
                 input_hash=self._hash,
-                parts=[Part(self._rows(span), partial(self.chunks, span)) for span in self._spans()],
+                parts=self._parts(),
                 padding=self._padding,
                 filler=len(samples) < len(self._dataset.set.episodes.rows()),
             )
@@ -211,10 +232,12 @@ def _file_hash(options: DeriveOptions) -> str:
 _opened: dict[UUID, Computed] = {}
 
 
-def _reopened(run: UUID, path: Path, checksum: str, file_hash: str, options: DeriveOptions) -> Computed:
+def _reopened(
+    run: UUID, path: Path, checksum: str, contents: str, file_hash: str, options: DeriveOptions, kept: Kept
+) -> Computed:
     """Once for each job, however many of its tasks a worker gets."""
     if run not in _opened:
-        if read_manifest(path).checksum != checksum:
+        if open_dataset(path, contents=contents).store.link.checksum != checksum:
             raise FolderError(f"{path} changed while it was being read. Run the command again.")
         if _file_hash(options) != file_hash:
             raise FolderError(
@@ -222,5 +245,5 @@ def _reopened(run: UUID, path: Path, checksum: str, file_hash: str, options: Der
                 "file, and leave it as it is while the command runs."
             )
         _opened.clear()
-        _opened[run] = Computed(path, options)
+        _opened[run] = Computed(path, contents, options, kept)
     return _opened[run]

@@ -15,23 +15,23 @@ from rl_prep.core.options import StrPath, as_path
 from rl_prep.core.progress import note
 from rl_prep.deriving.advantage import advantage
 from rl_prep.deriving.computed import Computed
-from rl_prep.deriving.kept import INPUT_HASH, check_finished, check_unfinished
+from rl_prep.deriving.kept import INPUT_HASH, check_finished, check_unfinished, earlier_output, kept_in
 from rl_prep.deriving.options import DeriveOptions
 from rl_prep.deriving.rewards import REWARD_SUFFIX, ask_alignment, check_reward, write_rewards
 from rl_prep.deriving.values import Values
-from rl_prep.disk.folder import Folder, checked_reading, size_faults
-from rl_prep.disk.manifest import MANIFEST, StoreManifest, digest, read_manifest
+from rl_prep.disk.folder import Folder, checked_reading
+from rl_prep.disk.manifest import Derivation, Parent, StoreManifest, contents, digest
 from rl_prep.disk.specs import ColumnFile, ColumnSpec, StoreSpec
 from rl_prep.jobs.engine import Engine, Threads, open_engine
 from rl_prep.jobs.job import Job, Task, check_output, explaining, settle, start_job, unfinished_key
-from rl_prep.sets.split import Selection
 from rl_prep.sets.store import Store, open_store
 
 
 def derive(store: StrPath, out: StrPath, **options: Any) -> Path:
     """Add a stream to a store, from a `function`, a `model`, a `table` or an `advantage`. Returns `out`.
 
-    The options are those of `rl-prep derive`, with underscores. Calling it again resumes an interrupted job.
+    The options are those of `rl-prep derive`, with underscores. Calling it again resumes an interrupted job,
+    and after the store has grown it computes only the new rows.
     """
     chosen, store, out = DeriveOptions.of(options), as_path("store", store), as_path("out", out)
     parent = open_store(Folder(store))
@@ -40,21 +40,23 @@ def derive(store: StrPath, out: StrPath, **options: Any) -> Path:
     observed = [parent.set.streams[parent.set.find(own, "--obs", cameras=True)] for own in chosen.obs]
     if chosen.source == "table" or (chosen.function is not None and any(stream.filler for stream in observed)):
         ask_alignment(store, out, parent.chosen.episodes, chosen)
+    settle(out)
+    found = None if chosen.overwrite else earlier_output(out, parent, chosen)
     with checked_reading(), ExitStack() as stack:
         if chosen.source == "advantage":
             with explaining(out):
-                values = advantage(parent.chosen, chosen)
+                values = advantage(parent.chosen, chosen, kept_in(found))
         elif chosen.source == "table":
             from rl_prep.deriving.tables import from_table
 
             with explaining(out):
-                values = from_table(parent.chosen, chosen, out)
+                values = from_table(parent.chosen, chosen, out, kept_in(found))
         else:
-            values = stack.enter_context(Computed(store, chosen).values())
+            values = stack.enter_context(Computed(store, parent.contents, chosen, kept_in(found)).values())
         if chosen.role:
             check_reward(values)
         _check_names(parent, [output.name for output in values.outputs], chosen)
-        _store(out, parent, values, chosen)
+        _store(out, parent, values, chosen, found)
     return out
 
 
@@ -66,53 +68,49 @@ def _check_names(parent: Store, new: list[str], options: DeriveOptions) -> None:
         known.append(name)
 
 
-def _finished(out: Path, key: str, parent: Store, options: DeriveOptions) -> StoreManifest | None:
-    """The manifest in `out`, if it is whole and of this parent and these options, whichever release wrote it."""
-    found = read_manifest(out) if (out / MANIFEST).exists() else None
-    if not isinstance(found, StoreManifest) or found.merge or size_faults(out, found.files):
-        return None
-    saved = {name: value for name, value in found.options.items() if name != INPUT_HASH}
-    pointers = [(own.path, own.checksum) for own in (*found.parents, parent.pointer(out))]
-    is_same = pointers[:-1] == pointers[-1:] and digest(saved) == digest(options.saved())
-    is_same = is_same and Selection.of(Folder(out)).key == parent.selection.key
-    return found if is_same or found.job == key else None
-
-
-def _store(out: Path, parent: Store, values: Values, options: DeriveOptions) -> None:
+def _store(out: Path, parent: Store, values: Values, options: DeriveOptions, found: StoreManifest | None) -> None:
+    """`found` is what this command left in `out` before."""
     pointer = parent.pointer(out)
     first = xxhash.xxh3_128_hexdigest(b"".join(output.first.tobytes() for output in values.outputs))
     key = digest(
         ["derive", pointer.path, pointer.contents, *parent.selection.key, options.changed(), values.description, first]
     )
-    settle(out)
     # --overwrite starts afresh, so an interrupted overwrite goes on without it.
     overwrite = options.overwrite or unfinished_key(out) == key
-    if not overwrite and (found := _finished(out, key, parent, options)):
-        check_finished(out, found, values, parent.set.episodes)
-        key = found.job
+    extended = found if found and found.store.rows < parent.spec.rows else None
+    if found and (extended or not overwrite):
+        check_finished(out, found, values, parent.chosen.episodes)
+        key, overwrite = (digest([key, found.checksum]), True) if extended else (found.job, False)
     with open_engine(options) as engine, start_job(out, key, overwrite, "derive", options.overwrite) as job:
         if job:
             # On this machine, tasks take turns, so that the function sees the rows in order.
             is_spread = options.engine == "ray" and options.source in ("model", "function")
-            spec = _write(job, engine if is_spread else Threads(1), parent, values, options)
+            spec = _write(job, engine if is_spread else Threads(1), parent, values, options, extended)
             job.finish(
                 StoreManifest(
-                    format_version=max(2, parent.format_version),
+                    format_version=3 if extended else max(2, parent.format_version),
                     source=parent.folder.manifest.source,
                     options=options.saved() | ({INPUT_HASH: values.input_hash} if values.input_hash else {}),
                     store=spec,
                     parents=[pointer],
+                    earlier=[*extended.earlier, _as_it_is(extended)] if extended else [],
                 )
             )
+
+
+def _as_it_is(manifest: StoreManifest) -> Derivation:
+    link = Parent("", manifest.checksum, contents(manifest))
+    return Derivation(link=link, parent=manifest.parents[0], **manifest.store.counts)
 
 
 def _file(stream: int, part: int) -> str:
     return f"columns/{stream:03d}-{part:05d}.npy"
 
 
-def _write_values(job: Job, engine: Engine, parent: Store, values: Values) -> None:
-    tasks, kept = [], []
-    for number, part in enumerate(values.parts):
+def _write_values(job: Job, engine: Engine, parent: Store, values: Values, first: int) -> list[list[ColumnFile]]:
+    """Each stream's files, for the parts from the `first` on."""
+    tasks, kept, parts = [], [], list(enumerate(values.parts))[first:]
+    for number, part in parts:
         files = [(_file(at, number), output.dtype, output.shape) for at, output in enumerate(values.outputs)]
         tasks.append(Task(f"000-{number:05d}", len(part.rows), partial(part.write, files), values.input_hash))
         if job.is_kept(tasks[-1]):
@@ -121,14 +119,21 @@ def _write_values(job: Job, engine: Engine, parent: Store, values: Values) -> No
         note("The function or table has changed since the unfinished work was done, so that is done again.")
     check_unfinished(job.out, kept, values, parent.set.episodes)
     job.run(engine, "Deriving", "rows", tasks)
+    streams = range(len(values.outputs))
+    return [[ColumnFile(file=_file(at, number), count=len(part.rows)) for number, part in parts] for at in streams]
 
 
-def _write(job: Job, engine: Engine, parent: Store, values: Values, options: DeriveOptions) -> StoreSpec:
-    size = parent.set.rows * sum(output.first[:1].nbytes for output in values.outputs)
-    note(f"Size: {size_text(size)} for {count(parent.set.rows, 'row')} of {values.description}.")
+def _write(
+    job: Job, engine: Engine, parent: Store, values: Values, options: DeriveOptions, extended: StoreManifest | None
+) -> StoreSpec:
+    """The files of an `extended` store stay where they are."""
+    before = extended.store.columns if extended else []
+    rows = parent.set.rows - (extended.store.rows if extended else 0)
+    size = rows * sum(output.first[:1].nbytes for output in values.outputs)
+    note(f"Size: {size_text(size)} for {count(rows, 'new row' if extended else 'row')} of {values.description}.")
     job.need_room(size, "Use a narrower --dtype, make the values smaller, or choose another disk.")
-    _write_values(job, engine, parent, values)
-    padding = values.padding()  # it comes last, where it cannot disturb a function that keeps a state
+    files = _write_values(job, engine, parent, values, len(before[0].files) if before else 0)
+    padding = None if before else values.padding()  # it comes last, where it cannot disturb a function with a state
     columns = [
         ColumnSpec(
             name=output.name,
@@ -138,17 +143,20 @@ def _write(job: Job, engine: Engine, parent: Store, values: Values, options: Der
             texts=output.texts,
             derived=True,
             padding=None if padding is None else job.space.save(f"columns/{at:03d}-padding.npy", padding[at]),
-            files=[
-                ColumnFile(file=_file(at, number), count=len(part.rows)) for number, part in enumerate(values.parts)
-            ],
+            files=files[at],
         )
         for at, output in enumerate(values.outputs)
     ]
-    roles = dict(parent.set.roles)
-    if options.role:
-        columns.append(write_rewards(job, parent.set, columns[0], options.alignment or "into"))
-        roles["reward"] = columns[-1].name
+    roles, side = dict(parent.set.roles), options.alignment or "into"
+    rewards = (
+        [write_rewards(job, parent.set, columns[0], side, before[-1].files if before else [])] if options.role else []
+    )
+    for column, old in zip(columns, before, strict=False):
+        column.padding, column.files = old.padding, [*old.files, *column.files]
+    if extended:
+        job.space.written.update({name: entry for name, entry in extended.files.items() if name.startswith("columns/")})
     parent.selection.save(job.space)
-    spec = msgspec.structs.replace(parent.spec, columns=columns, cameras=[], roles=roles)
+    roles |= {"reward": rewards[0].name} if rewards else {}
+    spec = msgspec.structs.replace(parent.spec, columns=[*columns, *rewards], cameras=[], roles=roles)
     spec.fingerprint = digest([spec.without_descriptions(), job.files])
     return spec

@@ -16,7 +16,7 @@ from rl_prep.deriving.options import DeriveOptions
 from rl_prep.deriving.values import CHUNK_BYTES, Values
 from rl_prep.disk.column import Column, write_rows
 from rl_prep.disk.folder import ListedFiles
-from rl_prep.disk.specs import ColumnSpec
+from rl_prep.disk.specs import ColumnFile, ColumnSpec
 from rl_prep.jobs.job import Job
 
 REWARD_SUFFIX = ".as_reward"
@@ -56,9 +56,16 @@ def check_reward(values: Values) -> None:
         raise OptionError(f"A reward is one number a row, but these values are {values.description}.")
 
 
-def write_rewards(job: Job, whole: EpisodeSet, column: ColumnSpec, side: str) -> ColumnSpec:
-    """Each value goes beside the action that earned it: the one that led `into` its row, or followed `from` it."""
-    episodes, values = whole.episodes, Column(ListedFiles(job.space.root, job.files), column)
+def write_rewards(job: Job, whole: EpisodeSet, column: ColumnSpec, side: str, kept: list[ColumnFile]) -> ColumnSpec:
+    """Each value goes beside the action that earned it: the one that led `into` its row, or followed `from` it.
+
+    `column` has only the files that this job wrote, whose rows follow those of the `kept` files of rewards.
+    """
+    done = sum(file.count for file in kept)
+    episodes, values = (
+        whole.episodes.where(whole.episodes.starts >= done),
+        Column(ListedFiles(job.space.root, job.files), column),
+    )
     offsets = (side == "into") - episodes.action_shifts
     first, stop = episodes.action_starts + offsets, episodes.action_stops + offsets
     if lost := int(((first < episodes.starts) | (stop > episodes.stops)).sum()):
@@ -70,7 +77,7 @@ def write_rewards(job: Job, whole: EpisodeSet, column: ColumnSpec, side: str) ->
             sources = rows + offsets[own]
             real = (rows >= episodes.action_starts[own]) & (rows < episodes.action_stops[own])
             real &= (sources >= episodes.starts[own]) & (sources < episodes.stops[own])
-            given = np.where(real, values.take(np.where(real, sources, 0)).reshape(-1), 0)
+            given = np.where(real, values.take(np.where(real, sources - done, 0)).reshape(-1), 0)
             with np.errstate(over="ignore"):
                 rewards = given.astype(np.float32)
             for wrong in np.flatnonzero(~np.isfinite(rewards))[:1]:
@@ -80,5 +87,9 @@ def write_rewards(job: Job, whole: EpisodeSet, column: ColumnSpec, side: str) ->
                 )
             yield rewards
 
-    file = write_rows(job.space, "columns/001-00000.npy", np.dtype(np.float32), (), whole.rows, chunks())
-    return ColumnSpec(name=column.name + REWARD_SUFFIX, dtype="<f4", shape=(), filler=True, derived=True, files=[file])
+    file = write_rows(
+        job.space, f"columns/001-{len(kept):05d}.npy", np.dtype(np.float32), (), whole.rows - done, chunks()
+    )
+    return ColumnSpec(
+        name=column.name + REWARD_SUFFIX, dtype="<f4", shape=(), filler=True, derived=True, files=[*kept, file]
+    )

@@ -27,7 +27,7 @@ from rl_prep.core.progress import note, warn
 from rl_prep.core.ranges import Ranges
 from rl_prep.core.streams import PADDING
 from rl_prep.deriving.options import DeriveOptions
-from rl_prep.deriving.values import CHUNK_BYTES, Chunks, Values, from_chunks
+from rl_prep.deriving.values import CHUNK_BYTES, Chunks, Kept, Values, from_chunks
 from rl_prep.disk.manifest import hash_file
 from rl_prep.ingest.texts import as_codes, is_number, is_text, too_much_text
 from rl_prep.sources.files.tables import as_arrays, table_batches, table_name
@@ -46,17 +46,19 @@ _ONCE = {
 _AMOUNT = re.compile(r"(\W*|[A-Z]{3} )\d[\d.,'\s]*([eE][-+]?\d+)?(?!(st|nd|rd|th)$)([^\W\d_]+(/\w+)?)?\W*")
 
 
-def from_table(chosen: EpisodeSet, options: DeriveOptions, out: Path) -> Values:
+def from_table(chosen: EpisodeSet, options: DeriveOptions, out: Path, kept: Kept) -> Values:
     """The joined values wait on the disk of `out`."""
     table = _Table(chosen.episodes, options)
-    joined, texts = _join(table, chosen.rows, next(path for path in (out, *out.absolute().parents) if path.exists()))
+    joined, texts = _join(
+        table, chosen.rows, next(path for path in (out, *out.absolute().parents) if path.exists()), kept.texts
+    )
     step = max(CHUNK_BYTES // joined[:1].nbytes, 1)
 
     def chunks(span: range) -> Chunks:
         for start in span[::step]:
             yield (rows := np.arange(start, min(start + step, span.stop))), [joined[rows]]
 
-    values = from_chunks(chosen, str(options.name), chunks, joined[:1].nbytes, options.dtype)
+    values = from_chunks(chosen, str(options.name), chunks, joined[:1].nbytes, options.dtype, kept)
     return replace(values, outputs=[replace(values.outputs[0], texts=texts)], input_hash=_hash(options.table))
 
 
@@ -79,17 +81,18 @@ def _zeros_on_disk(folder: Path, dtype: np.dtype[Any], shape: tuple[int, ...]) -
         return np.memmap(file, dtype, "r+", shape=shape)
 
 
-def _join(table: "_Table", rows: int, folder: Path) -> tuple[Array, tuple[str, ...]]:
+def _join(table: "_Table", rows: int, folder: Path, known: tuple[str, ...]) -> tuple[Array, tuple[str, ...]]:
     """The values [rows, ...], and the texts that they stand for, if any."""
     dtype, shape, texts = _survey(table)
-    dtype, texts, fill = _with_fill(table, dtype, texts)
+    dtype, texts, fill = _with_fill(table, dtype, texts, known)
+    codes = {text: code for code, text in enumerate(texts)}
     values, filled = _zeros_on_disk(folder, dtype, (rows, *shape)), _zeros_on_disk(folder, np.dtype(bool), (rows,))
     for found, piece in table.pieces():
         ordered = np.sort(found)
         twice = ordered[filled[ordered] | (np.diff(ordered, prepend=-1) == 0)]
         if len(twice):
             raise DataError(f"{table.name} has {table.episodes.place(twice[0])} twice. {_ONCE[len(table.places)]}")
-        values[found], filled[found] = _coded(piece, texts) if texts else piece, True
+        values[found], filled[found] = _coded(piece, codes) if texts else piece, True
         for row in found[np.isinf(values[found]).reshape(len(found), -1).any(1)][:1]:
             raise table.error(row, "is infinite", "Give each step a finite value.")
     for _, own in table.episodes.rows().chunks(CHUNK_BYTES // 64) if fill is not None else ():
@@ -104,14 +107,15 @@ def _join(table: "_Table", rows: int, folder: Path) -> tuple[Array, tuple[str, .
 
 
 def _with_fill(
-    table: "_Table", dtype: np.dtype[Any], texts: tuple[str, ...]
+    table: "_Table", dtype: np.dtype[Any], texts: tuple[str, ...], known: tuple[str, ...]
 ) -> tuple[np.dtype[Any], tuple[str, ...], float | None]:
-    """The type and the texts that can also hold --fill, and its number."""
+    """The type and the texts that can also hold --fill, and its number. The `known` texts come first."""
+    if texts:
+        filling = [] if table.fill is None else [unicodedata.normalize("NFC", table.fill)]
+        texts = (*known, *sorted({*texts, *filling} - set(known)))
+        return dtype, texts, texts.index(filling[0]) if filling else None
     if table.fill is None:
         return dtype, texts, None
-    if texts:
-        texts = tuple(sorted({*texts, word := unicodedata.normalize("NFC", table.fill)}))
-        return dtype, texts, texts.index(word)
     word = {"true": "1", "false": "0"}.get(table.fill.lower(), table.fill)
     if not (is_number(word) and isfinite(fill := float(word))):
         raise OptionError(f"{table.column!r} holds numbers, so --fill must be a finite one too, not {table.fill!r}.")
@@ -293,9 +297,9 @@ def _check_words(table: _Table, rows: dict[str, int], uses: Counter[str]) -> Non
     )
 
 
-def _coded(values: Array, texts: tuple[str, ...]) -> Array:
-    words, codes = as_codes(values)
-    return np.asarray(np.array(texts, object).searchsorted(np.array(words, object))[codes])
+def _coded(values: Array, codes: dict[str, int]) -> Array:
+    words, places = as_codes(values)
+    return np.array([codes[word] for word in words]).take(places)
 
 
 def _check_complete(table: _Table, filled: Array) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise, starmap
 from math import prod
 
 import numpy as np
@@ -23,6 +23,14 @@ CHUNK_BYTES, _FILE_BYTES = 16 << 20, 256 << 20
 
 Chunks = Iterator[tuple[Array, Sequence[Array]]]  # rows in rising order, and each stream's values as they are stored
 File = tuple[str, str, tuple[int, ...]]  # a name, a type as a manifest has it, and a row's shape
+
+
+@dataclass(frozen=True)
+class Kept:
+    """What the output already holds. Parts end where its files do, so a row is always computed in the same batch."""
+
+    cuts: tuple[int, ...] = (0,)  # the rows at which its files begin, and at which the last one ends
+    texts: tuple[str, ...] = ()  # these keep their numbers
 
 
 @dataclass(frozen=True)
@@ -110,7 +118,7 @@ def as_stored(values: torch.Tensor) -> Array:
 
 
 def from_chunks(
-    chosen: EpisodeSet, name: str, read: Callable[[range], Chunks], row_bytes: int, dtype: str | None
+    chosen: EpisodeSet, name: str, read: Callable[[range], Chunks], row_bytes: int, dtype: str | None, kept: Kept
 ) -> Values:
     """One stream, whose values `read` gives for any range of the store's rows."""
 
@@ -126,7 +134,7 @@ def from_chunks(
             yield rows, [values]
 
     each = max(_FILE_BYTES // row_bytes, 1)
-    files = [range(start, min(start + each, chosen.rows)) for start in range(0, chosen.rows, each)]
+    files = starmap(range, pairwise([*kept.cuts[:-1], *range(kept.cuts[-1], chosen.rows, each), chosen.rows]))
     _, (first,) = next(chunks(range(chosen.rows)))
     output = Output(name, BFLOAT16 if dtype == BFLOAT16 else first.dtype.str, first)
     return Values(outputs=[output], input_hash="", parts=[Part(span, partial(chunks, span)) for span in files])

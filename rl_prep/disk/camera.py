@@ -33,7 +33,8 @@ def frame_runs(rows: Array, frames: Array, counts: Array) -> Array:
 class Camera(Stream):
     dtype, is_camera = BYTES, True
 
-    def __init__(self, folder: ListedFiles, spec: CameraSpec, episodes: Episodes) -> None:
+    def __init__(self, folder: ListedFiles, spec: CameraSpec, episodes: Episodes, recorded: int = 0) -> None:
+        """The last `recorded` rows have the last frames, which the spec's table of rows does not list."""
         self.name, self.channels, self.sizes, self.files = spec.name, spec.channels, spec.sizes, len(spec.files)
         self.kinds = {str(file.__struct_config__.tag) for file in spec.files}
         self.resized = spec.resized  # whether the frames come at another size than the source's, as far as is known
@@ -42,7 +43,10 @@ class Camera(Stream):
         self._files, self._episodes = [open_frames(folder, file) for file in spec.files], episodes
         self._ahead = ReadAhead()
         self._parts = Parts([file.count for file in spec.files])
-        runs = folder.array(spec.rows)
+        runs = folder.array(spec.rows) if spec.rows else np.empty(0, FRAME_RUNS)
+        if recorded:
+            last = np.array([[episodes.stops[-1] - recorded], [self._parts.starts[-1] - recorded], [recorded]])
+            runs = np.concatenate([runs, frame_runs(*last)])
         self._rows, self._frames, self._counts = (np.ascontiguousarray(runs[name]) for name in FRAME_RUNS.names or ())
 
     @staticmethod

@@ -30,7 +30,7 @@ class Column(Stream):
         self.dtype = np.dtype(np.float32 if self.is_bfloat16 else spec.dtype)
         self.filler, self.texts, self.files = spec.filler, spec.texts, len(spec.files)
         self.dimensions, self.derived = spec.dimensions, spec.derived
-        self._extents = [Extent(folder, file.file, file.count) for file in spec.files]
+        self._extents = [Extent(folder, file.file, file.count, file.offset) for file in spec.files]
         self._rows, self._ahead = MappedRows(self._extents, self.carrier, spec.shape), ReadAhead()
 
     @staticmethod

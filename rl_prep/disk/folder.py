@@ -1,20 +1,18 @@
-"""A finished folder, opened for reading."""
+"""A folder, opened for reading. A store that is being recorded stays as it was at that moment."""
 
-import hashlib
 import os
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
-
-import xxhash
 
 from rl_prep.core.arrays import Array
 from rl_prep.core.errors import FolderError
 from rl_prep.core.messages import listing
 from rl_prep.core.options import StrPath, as_path
-from rl_prep.disk.manifest import MANIFEST, Listing, read_manifest
+from rl_prep.disk.journal import JOURNAL, ROWS_SUFFIX, Journal, recorded_in
+from rl_prep.disk.manifest import MANIFEST, Listing, Manifest, StoreManifest, hash_state, read_manifest
 from rl_prep.disk.npy import load_array
 from rl_prep.disk.system import map_file
 
@@ -28,6 +26,7 @@ _kept: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 _HASHED_BYTES, _OPEN_BYTES = 64 << 20, 128 << 10
 
 _checkers: list[None] = []  # an entry for each `checked_reading` that is under way, on any thread
+_is_again = ContextVar("opening again", default=False)
 
 
 @contextmanager
@@ -41,6 +40,16 @@ def checked_reading() -> Iterator[None]:
         yield
     finally:
         _checkers.pop()
+
+
+@contextmanager
+def opening_again() -> Iterator[None]:
+    """Meanwhile this thread hashes nothing on opening. It is for a look at what folders that are open have gained."""
+    token = _is_again.set(True)
+    try:
+        yield
+    finally:
+        _is_again.reset(token)
 
 
 def reading_is_checked() -> bool:
@@ -58,6 +67,7 @@ class ListedFiles:
         self.path = path.absolute()
         if faults := size_faults(self.path, files):
             raise FolderError(f"{path} is damaged: {listing(faults.values(), 3)}. {REPAIR}")
+        self._growing = {name for name, entry in files.items() if entry.grows}
         self._stamps = {name: self._stamp(name) for name in files}
         self._maps: dict[str, Array] = {}
 
@@ -66,7 +76,7 @@ class ListedFiles:
             status = os.stat(os.path.join(self.path, name))
         except FileNotFoundError:
             return None
-        return status.st_size, status.st_mtime_ns
+        return (status.st_dev, status.st_ino) if name in self._growing else (status.st_size, status.st_mtime_ns)
 
     def file(self, name: str) -> Path:
         """The path of a listed file, which must still be the one that was there on opening."""
@@ -98,29 +108,38 @@ class ListedFiles:
 
 def _small_files(files: Listing) -> Iterable[str]:
     """The arrays and the scaling, as far as is cheap: first those of the steps, and the smallest first."""
-    arrays, spent = [name for name in files if name.endswith((".npy", ".json"))], 0
+    arrays, spent = [name for name in files if name.endswith((".npy", ".json", ROWS_SUFFIX))], 0
     for name in sorted(arrays, key=lambda name: (name.startswith("frames/"), files[name].size)):
         if spent + (cost := files[name].size + _OPEN_BYTES) <= _HASHED_BYTES:
             spent += cost
             yield name
 
 
+def read_state(path: Path, contents: str | None = None) -> tuple[Manifest, Journal | None]:
+    """A manifest that lists the recorded episodes too: all, or those of the state with these `contents`."""
+    manifest = read_manifest(path)
+    if not (isinstance(manifest, StoreManifest) and manifest.recording):
+        return manifest, None
+    most = None if contents is None else recorded_in(contents) or (0 if manifest.store.episodes else None)
+    journal = Journal.read(path, manifest, most)
+    return journal.snapshot(), journal if len(journal.entries) else None
+
+
 class Folder(ListedFiles):
     """Opening also checks the hashes of the small files."""
 
-    def __init__(self, path: StrPath) -> None:
+    def __init__(self, path: StrPath, contents: str | None = None) -> None:
         path = as_path("path", path)
-        self.manifest = read_manifest(path)
+        self.manifest, self.journal = read_state(path, contents)
         super().__init__(path, self.manifest.files)
         self._sound: set[str] = set()
-        for name in _small_files(self.manifest.files):
+        for name in () if _is_again.get() else _small_files(self.manifest.files):
             self._check(name)
 
     def _check(self, name: str) -> None:
-        state: Any = xxhash.xxh3_128()
-        with open(super().file(name), "rb", buffering=0) as file:
-            if hashlib.file_digest(file, lambda: state).hexdigest() != self.manifest.files[name].hash:
-                raise FolderError(f"{self.path} is damaged: {name} has changed (its hash differs). {REPAIR}")
+        entry = self.manifest.files[name]
+        if hash_state(super().file(name), entry.size).hexdigest() != entry.hash:
+            raise FolderError(f"{self.path} is damaged: {name} has changed (its hash differs). {REPAIR}")
         self._sound.add(name)
 
     def file(self, name: str) -> Path:
@@ -137,7 +156,8 @@ class Folder(ListedFiles):
     def size(self) -> tuple[int, int]:
         """Its files and their bytes, with the manifest."""
         files = self.manifest.files
-        return len(files) + 1, sum(entry.size for entry in files.values()) + (self.path / MANIFEST).stat().st_size
+        others = [(self.path / name).stat().st_size for name in (MANIFEST, *[JOURNAL] * bool(self.journal))]
+        return len(files) + len(others), sum(entry.size for entry in files.values()) + sum(others)
 
 
 def size_faults(path: Path, files: Listing) -> dict[str, str]:
@@ -148,7 +168,7 @@ def size_faults(path: Path, files: Listing) -> dict[str, str]:
         except (FileNotFoundError, NotADirectoryError):
             faults[name] = f"{name} is missing"
             continue
-        if size != entry.size:
+        if size < entry.size or (size > entry.size and not entry.grows):
             fault = "is cut short" if size < entry.size else "has changed"
             faults[name] = f"{name} {fault} ({size:,} bytes, not {entry.size:,})"
     return faults

@@ -1,6 +1,8 @@
 """The manifest.json that every finished folder has. It is read, checked and written here, and nowhere else."""
 
 import json
+import sys
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import ClassVar
@@ -20,11 +22,13 @@ FORMAT = "rl-prep"
 FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 WORK = ".rl-prep-unfinished"
+RECORDING = "recording"  # a file in that folder, while a writer has the store open
 
 
 class FileEntry(Spec):
     size: int
     hash: str
+    grows: bool = False  # whether these are only its first bytes, to which a writer may add
 
 
 Listing = dict[str, FileEntry]
@@ -83,6 +87,28 @@ class Parent(Spec):
     contents: str = ""  # what `contents` gave, which still holds where only its descriptions have changed
 
 
+class Recording(Spec, kw_only=True):
+    """That a store has further episodes, which its journal lists."""
+
+    first_id: int
+    fetched: str = ""  # the manifest's checksum from before the first of them, where the store was fetched
+
+
+class Derivation(Counts, kw_only=True):
+    """What a derived store was before it was extended."""
+
+    link: Parent  # how folders pointed to it; the path is not used
+    parent: Parent
+
+
+class Later(Spec, kw_only=True):
+    """What becomes of the episodes that a dataset's store gains. Without a share, they have the store's own split."""
+
+    choices: list[Json] = []  # noqa: RUF012
+    val: float | None = None
+    seed: int = 0
+
+
 class KeySpec(Spec):
     dtype: str
     shape: tuple[int, ...]
@@ -117,6 +143,8 @@ class StoreManifest(_Manifest, kw_only=True, tag="store"):
     merge: MergeSpec | None = None
     mapping: Json = {}  # noqa: RUF012 (how a fetched store's source was read)
     left_out: list[LeftOut] = []  # noqa: RUF012
+    recording: Recording | None = None
+    earlier: list[Derivation] = []  # noqa: RUF012
 
 
 class DatasetManifest(_Manifest, kw_only=True, tag="dataset"):
@@ -126,6 +154,7 @@ class DatasetManifest(_Manifest, kw_only=True, tag="dataset"):
     store_checksum: str
     store_contents: str = ""
     selection: SamplesSpec
+    later: Later | None = None  # unless the selection implies it
 
 
 class CompactManifest(_Manifest, kw_only=True, tag="compact"):
@@ -199,6 +228,8 @@ def is_output(path: Path) -> bool:
 def read_manifest(path: Path) -> Manifest:
     file = path / MANIFEST
     if not file.is_file():
+        if (path / WORK / RECORDING).exists():
+            raise FolderError(f"{path} has no episode yet. Open it once its writer has added the first.")
         if (path / WORK).is_dir():
             raise FolderError(f"{path} is unfinished. Run the command that was writing it again, to finish it.")
         problem = "is not a folder that rl-prep wrote" if path.exists() else "does not exist"
@@ -237,10 +268,16 @@ def array_digest(array: Array) -> str:
     return f"{array.shape}{xxhash.xxh3_128_hexdigest(np.ascontiguousarray(array).data)}"
 
 
-def hash_file(path: Path) -> str:
+def hash_state(path: Path, size: int, advance: Callable[[int], None] = lambda _: None) -> xxhash.xxh3_128:
+    """After a file's first `size` bytes."""
     state = xxhash.xxh3_128()
     with open(path, "rb", buffering=0) as file:
-        while chunk := file.read(1 << 20):
+        while chunk := file.read(min(size, 1 << 20)):
             state.update(chunk)
-            tick(len(chunk))
-    return state.hexdigest()
+            advance(len(chunk))
+            size -= len(chunk)
+    return state
+
+
+def hash_file(path: Path, size: int = sys.maxsize) -> str:
+    return hash_state(path, size, tick).hexdigest()

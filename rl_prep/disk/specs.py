@@ -4,7 +4,7 @@ A field with a default is left out of the JSON while it has that value. A store'
 so a new field needs a default that stands for what was written before it.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -35,6 +35,7 @@ class LeftOut(Spec, kw_only=True):
 class ColumnFile(Spec, kw_only=True):
     file: str
     count: int
+    offset: int | None = None  # where its rows begin, unless they end with the file, as those of a .npy do
 
 
 class ColumnSpec(Spec, kw_only=True):
@@ -88,7 +89,7 @@ class CameraSpec(Spec, kw_only=True):
     channels: int
     sizes: list[Size]
     resized: bool = False
-    rows: str  # the file that leads from rows to frames
+    rows: str  # the file that leads from rows to frames, which a store of only recorded episodes lacks
     files: list[FrameFile]
 
 
@@ -145,6 +146,13 @@ class StoreSpec(Counts, kw_only=True):
     fps: float | None = None
     aligned_by: Literal["format", "user", "evidence", "default"] | None = None
     evidence: str | None = None  # the alignment that the data clearly shows, if it does
+
+    @property
+    def counts(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in Counts.__struct_fields__}
+
+    def with_counts(self, other: Counts) -> "StoreSpec":
+        return msgspec.structs.replace(self, **{name: getattr(other, name) for name in Counts.__struct_fields__})
 
     def without_descriptions(self) -> "StoreSpec":
         columns = [msgspec.structs.replace(column, dimensions=()) for column in self.columns]

@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from rl_prep.core.errors import DataError
-from rl_prep.disk.manifest import MANIFEST, Manifest, is_output, parents_of, read_manifest
+from rl_prep.disk.manifest import MANIFEST, Manifest, StoreManifest, is_output, parents_of, read_manifest
 from rl_prep.disk.workspace import Workspace
 from rl_prep.jobs.engine import Threads
 from rl_prep.jobs.job import Task, start_job
@@ -27,6 +27,8 @@ def download(files: Files, manifest: Manifest, out: Path, overwrite: bool) -> No
             f"{files.label} is {manifest.title} that only points to {parents[0].path}. Download the two together, with "
             "`hf download --repo-type dataset`."
         )
+    if isinstance(manifest, StoreManifest) and manifest.recording:
+        raise DataError(f"{files.label} is a recorded store. Download it with `hf download --repo-type dataset`.")
     with start_job(out, manifest.job, overwrite, command_of(manifest)) as job:
         if job:
             files.get(manifest.files)

@@ -30,7 +30,7 @@ from rl_prep.core.errors import DataError, FolderError, NoRoom, OptionError, Una
 from rl_prep.core.messages import count, size_text
 from rl_prep.core.progress import note, track, warn
 from rl_prep.disk.folder import checked_reading, size_faults
-from rl_prep.disk.manifest import MANIFEST, WORK, Listing, Manifest, is_output, read_manifest, seal
+from rl_prep.disk.manifest import MANIFEST, RECORDING, WORK, Listing, Manifest, is_output, read_manifest, seal
 from rl_prep.disk.workspace import SCRATCH, Workspace, replacing
 from rl_prep.jobs.engine import Engine
 from rl_prep.jobs.output import check_command, command_of, replace_files, sync_folders
@@ -149,9 +149,14 @@ class Job:
     def has_work(self) -> bool:
         return (self.work / MANIFEST).exists() or any((self.work / "receipts").glob("[!.]*"))
 
-    def check_command(self) -> None:
+    def check_command(self, overwrite: bool) -> None:
+        """The command that fetched a store has nothing to do there, also once episodes were recorded into it."""
         if (self.out / MANIFEST).exists():
-            check_command(self.out, command_of(read_manifest(self.out)), self._command)
+            manifest = read_manifest(self.out)
+            if overwrite or manifest.job != self.key or size_faults(self.out, manifest.files):
+                check_command(self.out, command_of(manifest), self._command)
+        elif (self.work / RECORDING).exists():
+            check_command(self.out, "record", self._command)
         elif self.has_work and (self.work / "command").exists():
             check_command(self.out, (self.work / "command").read_text(), self._command)
 
@@ -220,18 +225,39 @@ def _take_lock(lock: BinaryIO, out: Path) -> bool:
         return True
 
 
+def _leave_locks() -> None:
+    """A forked child would keep a lock for as long as it lives, also after its parent was killed."""
+    while _held:
+        _held.popitem()[1].close()
+
+
+_held: dict[Path, BinaryIO] = {}
+os.register_at_fork(after_in_child=_leave_locks)
+
+
+def is_recorded_elsewhere(path: Path) -> bool:
+    """Whether another process has a writer on this store, or had one when it was killed."""
+    return (path / WORK / RECORDING).exists() and path.resolve() not in _held
+
+
 @contextmanager
-def _locked(job: Job) -> Iterator[None]:
+def locked(job: Job) -> Iterator[None]:
     """Hold the folder's lock. On the way out, remove all traces unless there is finished work to keep."""
-    created = not job.out.exists()
+    created, place = not job.out.exists(), job.out.resolve()
     job.work.mkdir(parents=True, exist_ok=True)
     with open(job.work / "lock", "ab") as lock:
         if not _take_lock(lock, job.out):
-            raise FolderError(f"Another rl-prep command is writing {job.out}. Wait for it, or choose another folder.")
+            other = (
+                "Another writer is recording into"
+                if (job.work / RECORDING).exists()
+                else "Another rl-prep command is writing"
+            )
+            raise FolderError(f"{other} {job.out}. Wait for it, or choose another folder.")
+        _held[place] = lock
         try:
             yield
         finally:
-            if not job.has_work:
+            if _held.pop(place, None) and not job.has_work:
                 job.clear()
                 shutil.rmtree(job.work, ignore_errors=True)
                 if created:
@@ -256,7 +282,7 @@ def settle(out: Path) -> None:
     """If a job was stopped while it moved its files into place, finish that, so that `out` can be read."""
     job = Job(out, key="", command="")
     if (job.work / MANIFEST).exists():
-        with explaining(out), _locked(job):
+        with explaining(out), locked(job):
             if (job.work / MANIFEST).exists():
                 job.move_into_place()
 
@@ -270,16 +296,16 @@ def start_job(out: Path, key: str, overwrite: bool, command: str, afresh: bool =
     job = Job(out, key, command)
     done = f"{out} is already finished, with this input and these options. Nothing to do."
     with explaining(out):
-        job.check_command()
+        job.check_command(overwrite)
         if not job.work.exists() and job.is_finished(overwrite):
             note(done)
             yield None
             return
-        with _locked(job), checked_reading():
+        with locked(job), checked_reading():
             if (job.work / MANIFEST).exists():
                 job.move_into_place()
                 overwrite = overwrite and (afresh or read_manifest(out).job != key)
-            job.check_command()  # another writer may have finished meanwhile
+            job.check_command(overwrite)  # another writer may have finished meanwhile
             if job.is_finished(overwrite):
                 job.clear()
                 note(done)

@@ -12,6 +12,7 @@ from rl_prep.disk.manifest import MANIFEST, DatasetManifest, Manifest, StoreMani
 
 _PRODUCTS = {
     "fetch": "a fetched store",
+    "record": "a store with recorded episodes",
     "derive": "a derived store",
     "merge": "a merged store",
     "build": "a dataset",
@@ -22,6 +23,8 @@ _ARRIVING = ".rl-prep-new"
 
 def command_of(manifest: Manifest) -> str:
     """The command that writes such a folder."""
+    if isinstance(manifest, StoreManifest) and manifest.recording:
+        return "record"
     if isinstance(manifest, StoreManifest):
         return "merge" if manifest.merge else "derive" if manifest.parents else "fetch"
     return "build" if isinstance(manifest, DatasetManifest) else "shard"
@@ -73,13 +76,14 @@ def _within_reach(new: Path, out: Path, names: Collection[str]) -> dict[str, Pat
     return {name: copies.get(name, new / name) for name in names}
 
 
-def replace_files(new: Path, out: Path, names: Collection[str], old: Iterable[str]) -> None:
+def replace_files(new: Path, out: Path, names: Collection[str], old: Collection[str]) -> None:
     """Move the files from `new` to `out`, and remove the `old` ones with their manifest.
 
     Whatever may fail comes before the old output is touched. Every step can be repeated after a kill.
     """
     sources = _within_reach(new, out, [name for name in names if (new / name).exists()])
-    (out / MANIFEST).unlink(missing_ok=True)
+    if any(name in sources or name not in names for name in old):  # else the old manifest holds until its turn
+        (out / MANIFEST).unlink(missing_ok=True)
     for name, source in sources.items():
         os.replace(source, out / name)
     for name in old:

@@ -21,10 +21,11 @@ from rl_prep.core.ids import Ids
 from rl_prep.core.messages import count, listing, shape_text
 from rl_prep.core.options import Rule, StrPath, parse_resize, whole
 from rl_prep.core.plans import convert
-from rl_prep.core.progress import warn
+from rl_prep.core.progress import quiet, warn
 from rl_prep.disk.manifest import CompactManifest, StoreManifest, array_digest
 from rl_prep.loading.batcher import Batch, Batcher, TorchNormalizer, remembered_cropping
 from rl_prep.loading.epoch import NumberInEpoch, SharedEpoch, is_forwarded
+from rl_prep.loading.source import Source
 from rl_prep.recipes.base import Recipe
 from rl_prep.sets.choice import Choice
 from rl_prep.sets.dataset import open_dataset
@@ -38,7 +39,12 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
     default to what compact shards were made with, else to "symmetric" ("unit" under LeRobot's keys) and float32.
     """
 
-    __selections: tuple[tuple[Array, int], ...] = ()  # each with the epoch whose rows it keeps
+    _reopen: Callable[..., None]
+    _source: Source
+    _batcher: Batcher
+    _fingerprint: str
+    _form: dict[str, Any]
+    _selections: tuple[tuple[Array, int], ...] = ()  # each with the epoch whose rows it keeps
 
     def __init__(
         self,
@@ -60,22 +66,22 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
         rows: Sequence[str] = (),
     ) -> None:
         self._seed = whole("seed", seed)
-        dataset = open_dataset(path, self._seed)
+        is_again, states = "_reopen" in vars(self), vars(self).get("_states")
+        dataset = open_dataset(path, self._seed, (states or [""])[0] if is_again else None)
         dataset = dataset if recipe is None else dataset.with_recipe(recipe)
-        chosen = Choice(episodes=episodes, exclude=exclude, where=where)
-        dataset = dataset.narrowed(chosen, split)
-        if recipe is not None and "_reopen" not in vars(self):
-            recipe.check_chosen(dataset.set)
+        chosen, rows = Choice(episodes=episodes, exclude=exclude, where=where), Rule("", list).check("rows", rows or ())
         defaults = dataset.batches
         normalizer = TorchNormalizer.of(normalize or defaults.normalize, dtype or defaults.dtype)
         size = None if resize is None else parse_resize(resize)
         cropping = remembered_cropping(dataset).overridden(crop, shift, draw_per)
-        self._batcher = Batcher(dataset.resized(size, fit), split, normalizer, cropping)
-        if rows := Rule("", list).check("rows", rows or ()):
-            self._batcher = self._batcher.with_samples(self._batcher.samples.passing(rows), sorted(rows))
-        self._fingerprint, self._form = self._batcher.fingerprint, _form(self._batcher, cropping)
+        source = Source(
+            dataset, dataset, split, chosen, rows, size, fit, normalizer, cropping, vars(self).get("_recent")
+        )
+        _open(self, (states and source.at(states)) or source)
+        if recipe is not None and not is_again:
+            recipe.check_chosen(self._batcher.dataset.set)
         if recipe is not None or isinstance(dataset.folder.manifest, StoreManifest):  # else `build` has said them
-            for message in () if "_reopen" in vars(self) else self._batcher.samples.warnings:
+            for message in () if is_again else self._batcher.samples.warnings:
                 warn(message)
         self._epochs = SharedEpoch() if self._batcher.draws else None
         self._reopen = partial(
@@ -167,7 +173,7 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
         samples = self._batcher.samples
         identity = [array_digest(numbers), *[self._seed, epoch] * samples.is_redrawn]
         self._batcher = self._batcher.with_samples(samples.only(numbers, Draws(self._seed, epoch, numbers)), identity)
-        self.__selections += ((numbers, epoch),)
+        self._selections += ((numbers, epoch),)
 
     @cached_property
     def _every_row(self) -> Batcher:
@@ -246,10 +252,12 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
 
     def __getstate__(self) -> dict[str, Any]:
         """Spawned workers open the folder again, instead of being sent its mapped files."""
-        return {name: value for name, value in vars(self).items() if name not in ("_batcher", "_every_row")}
+        state = {name: value for name, value in vars(self).items() if name not in ("_source", "_batcher", "_every_row")}
+        return state | {"_states": self._source.states, "_recent": self._source.recent}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._reopen = state["_reopen"]  # which tells `__init__` that the warnings were said before
+        # These tell `__init__` which episodes it had, and that the warnings were said before.
+        vars(self).update({name: state[name] for name in ("_reopen", "_states", "_recent") if name in state})
         self._reopen(self)
         changes = ["its episodes, recipe or split are others"] * (self._fingerprint != state["_fingerprint"]) or [
             f"{name} was {before} and is now {self._form.get(name)}"
@@ -261,11 +269,34 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
                 f"{self._batcher.dataset.folder.path} changed after the dataset was opened: {', '.join(changes)}. "
                 "Open it again, or make the folder as it was."
             )
-        for numbers, epoch in state.get("_EpisodeDataset__selections", ()):
+        for numbers, epoch in state.get("_selections", ()):
             self.__select(numbers, epoch)
         vars(self).update(state)
         if "_epochs" not in state:  # release 0.1 pickled a plain number
             self.set_epoch(state["_epoch"])
+
+
+def _open(data: EpisodeDataset, source: Source) -> None:
+    data._source, data._batcher = source, source.batcher()
+    data._fingerprint, data._form = data._batcher.fingerprint, _form(data._batcher, source.cropping)
+
+
+def source_of(data: EpisodeDataset) -> Source:
+    return data._source
+
+
+def is_selection(data: EpisodeDataset) -> bool:
+    return bool(data._selections)
+
+
+def with_source(data: EpisodeDataset, source: Source) -> EpisodeDataset:
+    """A dataset of the same class and with the same attributes, over other episodes."""
+    cached = [name for name in vars(data) if isinstance(getattr(type(data), name, None), cached_property)]
+    other = object.__new__(type(data))
+    vars(other).update({name: value for name, value in vars(data).items() if name not in cached})
+    with quiet():
+        _open(other, source)
+    return other
 
 
 def _checked(numbers: Array, size: int) -> Array:

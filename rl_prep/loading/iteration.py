@@ -117,6 +117,7 @@ class Iteration(Iterator[Batch]):
         self._gathering: _Gathering | None = None
         self._pending: deque[Future[Made]] = deque()
         self._process, self._jumps = os.getpid(), -1
+        self._renewals = place.renewals
         self._since_jump = 0  # batches handed over
         self._has_ended = self._was_replaced = False
 
@@ -131,6 +132,9 @@ class Iteration(Iterator[Batch]):
                 schedule = self._setup.maker.schedule
                 if self._setup.evaluates and accelerate_processes() == schedule.world_size:
                     self._gathering = _Gathering(schedule)
+        elif self._renewals != self._place.renewals:
+            self._setup = self._start()
+        self._renewals = self._place.renewals
         return self._setup
 
     def _from(self, setup: Setup, epoch: int, first: int) -> Iterator[Batch]:

@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,13 +13,17 @@ from rl_prep.core.errors import OptionError
 from rl_prep.core.ids import Ids
 from rl_prep.core.messages import count
 from rl_prep.core.options import StrPath, whole
+from rl_prep.core.progress import warn
 from rl_prep.core.tasks import fair_cores
+from rl_prep.disk.manifest import CompactManifest, digest
+from rl_prep.loading.agreement import Agreement
 from rl_prep.loading.batcher import Batch
 from rl_prep.loading.dataset import EpisodeDataset
 from rl_prep.loading.device import Mover, checked_device, own_device
+from rl_prep.loading.drawing import Drawing
 from rl_prep.loading.iteration import Iteration, Setup, Transform, accelerate_processes
 from rl_prep.loading.schedule import Place, Ranks, Schedule, check_setting, check_state, local_ranks, make_state
-from rl_prep.loading.supply import Drawing, open_supply
+from rl_prep.loading.supply import Supply, open_supply
 
 _MOST_WORKERS, _MOST_DECODERS = 8, 16  # copying is bound by memory sooner than decoding is
 
@@ -83,6 +88,7 @@ class Loader:
         order: str = "global",
         pool: int | str = "2GB",
         cache: int | str | None = None,
+        recent: int | None = None,
         transform: Transform | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -106,7 +112,7 @@ class Loader:
         given |= {"episodes": episodes, "exclude": exclude, "where": where or None, "rows": rows or None}
         opening = {name: value for name, value in given.items() if value is not None}
         drawing = Drawing(bool(shuffle), weights, sample_by, shares, order, pool, cache)
-        self._supply = open_supply(data, opening, batch_size, self._drop_last, drawing)
+        self._supply = open_supply(data, opening, batch_size, self._drop_last, drawing, recent)
         self.dataset = self._supply.dataset  # None over ready-made shards
         self._device, self._transform, self._infinite = checked_device(device), transform, infinite
         self._workers = None if workers is None else whole("workers", workers)
@@ -115,17 +121,17 @@ class Loader:
         self._stand_in: weakref.ref[StandInSampler] | None = None
         self._supply.check(self._schedule(0, self._ranks.count))  # which refuses an epoch without batches
 
-    def _evaluates(self, world_size: int) -> bool:
+    def _evaluates(self, world_size: int, supply: Supply) -> bool:
         """Whether each sample must count once. A training split in order is taken so too, unless that would leave
         some rank a step short, for which the others' gradients would wait."""
-        if self._infinite or (self._supply.shuffle and not self._supply.is_held_out):
+        if self._infinite or (supply.shuffle and not supply.is_held_out):
             return False
-        size, batch_size = self._supply.samples
-        return self._supply.is_held_out or (batch_size > 1 and size >= world_size)
+        size, batch_size = supply.samples
+        return supply.is_held_out or (batch_size > 1 and size >= world_size)
 
-    def _schedule(self, rank: int, world_size: int) -> Schedule:
-        supply, shares_rest = self._supply, world_size > 1 and not self._drop_last
-        each_once = shares_rest and self._evaluates(world_size)
+    def _schedule(self, rank: int, world_size: int, supply: Supply | None = None) -> Schedule:
+        supply, shares_rest = supply or self._supply, world_size > 1 and not self._drop_last
+        each_once = shares_rest and self._evaluates(world_size, supply)
         size, batch_size = supply.samples if each_once else (supply.size, supply.batch_size)
         fills = accelerate_processes() > 1 if each_once else shares_rest  # accelerate gathers batches of one size
         schedule = Schedule(size, batch_size, self._seed, self._drop_last, rank, world_size, fills)
@@ -142,19 +148,21 @@ class Loader:
             return self._place.restored // self._supply.batch_size
         return self._ranks.count
 
-    def _settings(self, world_size: int) -> dict[str, Any]:
+    def _settings(self, world_size: int, supply: Supply) -> dict[str, Any]:
         return {
-            "data": self._supply.fingerprint,
+            "data": supply.fingerprint,
             "seed": self._seed,
-            "global_batch": self._supply.batch_size * world_size,
-            "shuffle": self._supply.shuffle,
+            "global_batch": supply.batch_size * world_size,
+            "shuffle": supply.shuffle,
             "drop_last": self._drop_last,
-            "sample_by": self._supply.sample_by,
-            **self._supply.order_settings,
+            "sample_by": supply.sample_by,
+            **supply.order_settings,
+            **({"recent": supply.source.recent} if supply.source and supply.source.recent else {}),
         }
 
     def __len__(self) -> int:
         """This rank's batches in an epoch."""
+        self._agree()
         return self._schedule(self._ranks.own, self._world_size()).batches
 
     def __repr__(self) -> str:
@@ -176,6 +184,45 @@ class Loader:
         """Go to the start of an epoch. Right after `load_state_dict`, naming the state's own epoch keeps its place."""
         self._place.set_epoch(whole("epoch", epoch))
 
+    @cached_property
+    def _agreement(self) -> Agreement:
+        return Agreement()
+
+    def _take(self, supply: Supply) -> None:
+        if supply is self._supply:
+            return
+        supply.check(self._schedule(0, self._world_size(), supply))
+        before, after = (own.source and own.source.made.measures for own in (self._supply, supply))
+        if before and after and before is not after and digest(before.scaling) != digest(after.scaling):
+            warn(
+                "The batches are now scaled as when the run first opened the store, which has grown since. Take the "
+                "scaling from loader.dataset."
+            )
+        self._supply, self.dataset = supply, supply.dataset
+        self._place.renewals, self._place.jumps = self._place.renewals + 1, self._place.jumps + 1
+
+    def _agree(self, starts: bool = False) -> None:
+        """Ranks open a store that is being recorded at different moments."""
+        can_ask = starts or (torch.distributed.is_available() and torch.distributed.is_initialized())
+        if can_ask and self._ranks.count > 1 and (source := self._supply.source):
+            agreed = self._agreement.opened(source, self._ranks.own)
+            self._take(self._supply if agreed is source else self._supply.over(agreed))
+
+    def refresh(self) -> int:
+        """Take in the episodes that the store has gained, from the next batch on, and begin a new epoch.
+
+        Returns how many it has gained. With none, nothing changes. Call it on every rank at the same step.
+        """
+        self._agree()
+        source = self._supply.source
+        if not source or isinstance(source.whole.store.folder.manifest, CompactManifest):
+            raise OptionError("Shards and selections have fixed samples. To refresh, load a store or a dataset.")
+        later = self._agreement.refreshed(source, self._ranks.now()[0]) if self._ranks.count > 1 else source.refreshed()
+        if gained := later.whole.store.spec.episodes - source.whole.store.spec.episodes:
+            self._take(self._supply.over(later))
+            self._place.begin_anew()
+        return gained
+
     def _set_weights(self, values: Any, index: Any = None) -> None:
         self._place.jumps += 1  # even where they are refused, since threads may have drawn while they were tried
         self._supply.set_weights(values, index)
@@ -188,21 +235,36 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """Counts the batches handed over, not those prefetched. It is the same on every rank."""
-        settings = self._settings(self._world_size())
+        self._agree()
+        settings, source = self._settings(self._world_size(), self._supply), self._supply.source
+        if source and (source.whole.store.pointers or source.whole.store.folder.journal):  # else it never grew
+            settings["episodes"] = list(source.states)
         return make_state(settings, self._supply.current_weights, epoch=self._place.epoch, batch=self._place.batch)
+
+    def _as_saved(self, state: Mapping[str, Any]) -> Supply:
+        """Over the episodes that a state had, where the store has grown since."""
+        if not (source := self._supply.source) or not isinstance(state, Mapping) or "data" not in state:
+            return self._supply
+        check_setting("recent", state.get("recent"), source.recent)
+        then = source.at(state.get("episodes", ["", ""]))
+        return self._supply.over(then) if then and then.states != source.states else self._supply
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         world_size = self._ranks.count
         if not self._ranks.are_known and isinstance(state, Mapping) and isinstance(state.get("global_batch"), int):
             world_size = max(state["global_batch"] // self._supply.batch_size, 1)  # checked when iteration starts
-        check_state(state, self._settings(world_size), ("epoch", "batch"), bool(self._supply.current_weights))
-        if state["batch"] > (batches := self._schedule(0, world_size).batches):
+        supply = self._as_saved(state)
+        check_state(state, self._settings(world_size, supply), ("epoch", "batch"), bool(supply.current_weights))
+        if state["batch"] > (batches := self._schedule(0, world_size, supply).batches):
             raise OptionError(f"The state is at batch {state['batch']}, but an epoch has only {batches}.")
+        self._take(supply)
+        self._agreement.is_settled = True
         if state["weights"] is not None:
             self._set_weights(state["weights"])
         self._place.restore(int(state["epoch"]), int(state["batch"]), batches, state["global_batch"])
 
     def _start(self) -> Setup:
+        self._agree(starts=True)
         schedule = self._schedule(*self._ranks.now())
         if self._place.restored:
             check_setting("global_batch", self._place.restored, self._supply.batch_size * schedule.world_size)
@@ -217,7 +279,9 @@ class Loader:
             self._mover = owner, Mover(owner[1], *self._supply.form)
         mover, most = self._mover[1], _MOST_DECODERS if self._supply.decodes else _MOST_WORKERS
         workers = min(fair_cores(local_ranks()), most) if self._workers is None else self._workers
-        return Setup(self._supply.maker(schedule, mover), mover, self._evaluates(schedule.world_size), workers)
+        return Setup(
+            self._supply.maker(schedule, mover), mover, self._evaluates(schedule.world_size, self._supply), workers
+        )
 
     def __iter__(self) -> Iterator[Batch]:
         if self._iteration and (earlier := self._iteration()):

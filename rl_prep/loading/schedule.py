@@ -162,6 +162,7 @@ class Place:
     jumps: int = 0  # counts the changes after which the batches that were made ahead are of no use
     before_look: "Place | None" = None  # where the latest iteration began, while it may still be only a look
     looks: int = 0
+    renewals: int = 0  # counts the changes of the data, after which an iteration is set up again
 
     def jump(self, epoch: int, batch: int) -> None:
         self.epoch, self.batch, self.continues, self.before_look = epoch, batch, True, None
@@ -179,6 +180,11 @@ class Place:
     def set_epoch(self, epoch: int) -> None:
         self._take_back_look()
         self.jump(epoch, self.batch if self.restored and epoch == self.epoch else 0)
+
+    def begin_anew(self) -> None:
+        """Go to the start of an epoch that has given no batch yet."""
+        self._take_back_look()
+        self.jump(self.epoch + (self.batch > 0), 0)
 
     def restore(self, epoch: int, batch: int, batches: int, global_batch: int) -> None:
         self.jump(epoch, batch)

@@ -1,131 +1,36 @@
 """What a loader deals out: the samples of a dataset in some order, or the batches of ready-made shards."""
 
-import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cache, cached_property
-from math import prod
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from rl_prep.batches.buffers import Buffers
-from rl_prep.batches.cache import FrameCache, Room
-from rl_prep.batches.memory import memory
 from rl_prep.batches.pool import Caches
-from rl_prep.core.errors import OptionError, TooLarge
-from rl_prep.core.messages import count, size_option, size_text
-from rl_prep.core.options import StrPath, as_path, choice, parse_bytes, whole
+from rl_prep.core.arrays import Array
+from rl_prep.core.errors import OptionError
+from rl_prep.core.messages import size_option
+from rl_prep.core.options import StrPath, as_path, whole
 from rl_prep.core.plans import Aliases
-from rl_prep.core.progress import warn
+from rl_prep.core.progress import quiet, warn
 from rl_prep.disk.folder import ListedFiles
 from rl_prep.disk.manifest import ReadyMadeManifest, digest, read_manifest
-from rl_prep.loading.batcher import Batcher, TorchNormalizer
+from rl_prep.loading.batcher import TorchNormalizer
 from rl_prep.loading.blocks import BlockOrder, Blocks
-from rl_prep.loading.dataset import EpisodeDataset, batcher_of, overrides_getitem
+from rl_prep.loading.caching import Caching, advise_blocks, room_for
+from rl_prep.loading.dataset import EpisodeDataset, batcher_of, is_selection, overrides_getitem, source_of, with_source
 from rl_prep.loading.device import Mover
+from rl_prep.loading.drawing import BY_PLACE, Drawing, check_memory, parse_size
 from rl_prep.loading.makers import BatchMaker, FromBlocks, FromSamples
 from rl_prep.loading.order import Groups, Order, Shares, Weights, column_weights
 from rl_prep.loading.ready_made import FromReadyMade, ReadyMade
-from rl_prep.loading.schedule import Schedule, local_ranks
+from rl_prep.loading.schedule import Schedule
+from rl_prep.loading.source import Source
 from rl_prep.loading.streams import StreamOrder
 from rl_prep.recipes.samples import Samples
-
-_BY_PLACE = ("step", "episode")  # any other `sample_by` names a column
-_CACHE_SHARE = 4  # by default, the caches of a machine's ranks take a quarter of its memory
-_WORTH_CACHING = 10  # and nothing for a set so many times larger, where the page cache has more use for it
-_SEVERAL_TIMES, _PROBED_ROWS = 3, 4096
-
-
-def _size(name: str, value: Any) -> int:
-    try:
-        return 0 if name == "cache" and str(value) in ("0", "False") else parse_bytes(value)
-    except ValueError:
-        raise OptionError(f'{name} must be a size in bytes, or one such as "4GB", not {value!r}.') from None
-
-
-def _check_memory(name: str, size: int, ranks: int = 1) -> None:
-    """`size` is shared by `ranks`, of which this machine has some."""
-    if (needed := size / ranks * local_ranks()) > memory():
-        each = f" for {count(local_ranks(), 'rank')}" * (local_ranks() > 1)
-        fitting = size_option(memory() / 2 * ranks / local_ranks(), math.floor)
-        raise TooLarge(
-            f"The {name} would take {size_text(needed)}{each}, and there is {size_text(memory())} of memory. "
-            f'Give {name}="{fitting}" or less.'
-        )
-
-
-@dataclass(frozen=True)
-class Drawing:
-    """The loader's options that decide its order, and its memory for decoded frames."""
-
-    shuffle: bool
-    weights: Any
-    sample_by: str
-    shares: Mapping[Any, float] | None
-    order: str
-    pool: int | str
-    cache: int | str | None
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.sample_by, str):
-            raise OptionError(f'sample_by is "step", "episode" or the name of a column, not {self.sample_by!r}.')
-        if self.shares is not None and self.sample_by in _BY_PLACE:
-            raise OptionError('shares needs a column to sample by, such as sample_by="source".')
-        if (self.weights is not None) + (self.sample_by != "step") + (not self.shuffle) > 1:
-            raise OptionError("weights, sample_by and shuffle=False each decide the order. Give only one.")
-        is_drawn = self.weights is not None or self.sample_by != "step"
-        if choice("order", self.order, ("global", "blocks", "streams")) == "streams" and is_drawn:
-            raise OptionError('order="streams" gives each sample once and in order. Leave out weights and sample_by.')
-        if self.order == "blocks" and self.weights is not None:
-            raise OptionError(
-                'weights draw from all the samples at once, which order="blocks" cannot. Use order="global", or give '
-                "groups of episodes their share with sample_by and shares."
-            )
-        _size("pool", self.pool)
-        _check_memory("cache", _size("cache", self.cache or 0))
-
-    def check(self, samples: Samples) -> None:
-        if samples.is_redrawn and self.weights is not None:
-            raise OptionError(
-                "These samples are drawn afresh each epoch, so a weight would go to another one each time. Leave out "
-                "weights, or fix the samples with dataset.select."
-            )
-        by_place = f"sample_by={self.sample_by!r}" if self.sample_by != "step" else f'order="{self.order}"'
-        if samples.disorder and (self.sample_by, self.order) != ("step", "global"):
-            raise OptionError(f"{by_place} needs samples in the order of their rows, but {samples.disorder}.")
-        if self.order == "streams" and "continues" in samples.keep | samples.keep_with_action | samples.keep_exact:
-            raise OptionError('order="streams" adds the key `continues`, which a kept column has. Leave that out.')
-
-
-@cache
-def _shared_room(process: int, size: int) -> Room:
-    """For all the loaders of a process that were given no `cache`."""
-    return Room(size)
-
-
-def _frame_bytes(batcher: Batcher) -> int:
-    """At most, of all the frames that have to be decoded."""
-    samples, reach = batcher.samples, batcher.samples.reach
-    rows = len(samples.episodes.rows())
-    rows = rows if samples.reads_anywhere else min(rows, len(samples) * reach.length)
-    return rows * sum(prod(camera.shape) for camera in batcher.encoded)
-
-
-def _advise_blocks(batcher: Batcher, room: int) -> None:
-    """By the frames that are decoded for a sample. The first rows tell how far apart a video's key frames are."""
-    samples, reach, size = batcher.samples, batcher.samples.reach, _frame_bytes(batcher)
-    rows = next(samples.episodes.rows().chunks(_PROBED_ROWS))[1]
-    apart = max(len(rows) / np.count_nonzero(camera.cheap_starts(rows)) for camera in batcher.encoded)
-    each = (reach.rows + (apart - 1) / 2) * (1 - room / size)
-    in_blocks = len(samples.episodes.rows()) / len(samples)
-    if each >= _SEVERAL_TIMES * in_blocks and each >= _SEVERAL_TIMES and not samples.reads_anywhere:
-        warn(
-            f"The decoded frames take {size_text(size)}, which is more than the cache holds. So the loader decodes "
-            f'about {each:.0f} for each sample, where order="blocks" would decode each frame once an epoch.'
-        )
 
 
 class Supply(ABC):
@@ -162,6 +67,15 @@ class Supply(ABC):
         """What else a saved state must share with this loader."""
         return {}
 
+    @property
+    def source(self) -> Source | None:
+        """None where it cannot move to another state of its store."""
+        return None
+
+    def over(self, source: Source) -> "Supply":
+        """The same order over other episodes. The samples that stay keep their weights."""
+        raise NotImplementedError
+
     def check(self, schedule: Schedule) -> None:
         """Refuse what cannot be done with this many ranks."""
         return
@@ -177,7 +91,8 @@ class _Samples(Supply):
     _pool: int | None = None  # for the order "blocks"
     _in_streams = False
     _cache: int | None = None
-    _caches: tuple[int, Caches] | None = None  # with the process that they belong to
+    _caching: Caching | None = None
+    _drawing: Drawing | None = None  # with the name of its weights, if they have one
     _has_advised = False
 
     def __init__(self, data: EpisodeDataset, batch_size: int | None, drawing: Drawing) -> None:
@@ -192,15 +107,16 @@ class _Samples(Supply):
         default = batcher.dataset.store.batches.batch_size
         self.batch_size = default if batch_size is None else whole("batch_size", batch_size, 1)
         drawing.check(batcher.samples)
+        self._drawing = replace(drawing, weights=drawing.weights if isinstance(drawing.weights, str) else None)
         self._in_streams = drawing.order == "streams"
         weights = None if drawing.weights is None else Weights(self._numbers(drawing.weights), self.size)
         counts = batcher.samples.sizes if sample_by == "episode" else None
-        groups = None if sample_by in _BY_PLACE else Groups(batcher.samples, sample_by, drawing.shares)
+        groups = None if sample_by in BY_PLACE else Groups(batcher.samples, sample_by, drawing.shares)
         self.sample_by = groups.identity if groups else sample_by
         self._order = Order(self.size, self.shuffle, weights, counts, groups)
-        self._cache = None if drawing.cache is None else _size("cache", drawing.cache)
+        self._cache = None if drawing.cache is None else parse_size("cache", drawing.cache)
         if drawing.order == "blocks":
-            self._pool = _size("pool", drawing.pool)
+            self._pool = parse_size("pool", drawing.pool)
             by_episode = None if counts is None else Shares(np.arange(len(counts)), (counts > 0).astype(float))
             self._shares = groups.shares if groups else by_episode
 
@@ -236,22 +152,33 @@ class _Samples(Supply):
     def check(self, schedule: Schedule) -> None:
         if self._blocks:
             self._blocks.check(schedule.global_batch)
-            _check_memory("pool", self._blocks.size * self.decodes, schedule.world_size)
-
-    def _room(self) -> int:
-        if self._cache is not None:
-            return self._cache
-        size = int(memory() / _CACHE_SHARE / local_ranks())
-        return size if size * _WORTH_CACHING >= _frame_bytes(batcher_of(self._data)) else 0
+            check_memory("pool", self._blocks.size * self.decodes, schedule.world_size)
 
     def _own_caches(self) -> Caches:
-        """A forked child begins anew, since it has none of the threads that were decoding."""
-        if self._caches is None or self._caches[0] != os.getpid():
-            batcher, size = batcher_of(self._data), self._room()
-            room = _shared_room(os.getpid(), size) if self._cache is None else Room(size)
-            cameras = batcher.encoded if size else []
-            self._caches = os.getpid(), {camera: FrameCache(camera, batcher.samples, room) for camera in cameras}
-        return self._caches[1]
+        if self._caching is None or self._caching.process != os.getpid():
+            self._caching = Caching(batcher_of(self._data), self._cache)
+        return self._caching.caches
+
+    @property
+    def source(self) -> Source | None:
+        return source_of(self._data) if self._drawing and not is_selection(self._data) else None
+
+    def over(self, source: Source) -> "_Samples":
+        assert self._drawing
+        data, drawing = with_source(self._data, source), self._drawing
+        if self._order.weights:
+            drawing = replace(drawing, weights=self._carried(self._order.weights.values, batcher_of(data).samples))
+        with quiet():
+            other = _Samples(data, self.batch_size, drawing)
+        other._has_advised, other._drawing = self._has_advised, self._drawing
+        if self._caching and not (source.recent and self._caching.is_full):  # else it holds rows that are now too old
+            other._caching = Caching(batcher_of(data), self._cache, self._caching)
+        return other
+
+    def _carried(self, weights: Array, samples: Samples) -> Array:
+        """A new sample starts at the largest weight, or at its column's."""
+        named, numbers = self._drawing and self._drawing.weights, samples.numbers_in(batcher_of(self._data).samples)
+        return np.where(numbers >= 0, weights.take(numbers), column_weights(samples, named) if named else weights.max())
 
     def _advise(self, schedule: Schedule) -> None:
         if self._blocks and (pool := self._blocks.pool_for_own_lanes(schedule.global_batch, schedule.world_size)):
@@ -260,7 +187,7 @@ class _Samples(Supply):
                 f'the same. With pool="{size_option(pool)}" each block is decoded once.'
             )
         elif not self._blocks and not self._order.weights and not self._in_streams:
-            _advise_blocks(batcher_of(self._data), self._room())
+            advise_blocks(batcher_of(self._data), room_for(batcher_of(self._data), self._cache))
 
     def maker(self, schedule: Schedule, mover: Mover) -> BatchMaker:
         if self.decodes and self.shuffle and not schedule.rank and not self._has_advised:
@@ -277,7 +204,7 @@ class _Samples(Supply):
         self._order.set_weights(self._numbers(values), index)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_caches", "_blocks")}
+        return {name: value for name, value in vars(self).items() if name not in ("_caching", "_blocks")}
 
 
 class _Batches(Supply):
@@ -306,19 +233,34 @@ class _Batches(Supply):
         return FromReadyMade(self._shards, self._counts, self.shuffle, schedule, mover.buffers or Buffers())
 
 
+def _recent(data: EpisodeDataset, batch_size: int | None, drawing: Drawing, rows: int | None) -> Supply:
+    """Weights are given for the whole dataset."""
+    supply = _Samples(data, batch_size, drawing)
+    if rows is None:
+        return supply
+    if supply.source is None:
+        raise OptionError("A selection has fixed samples, so `recent` cannot apply. Leave out one or the other.")
+    return supply.over(replace(supply.source, recent=whole("recent", rows, 1)))
+
+
 def open_supply(
-    data: EpisodeDataset | StrPath, opening: dict[str, Any], batch_size: int | None, drop_last: bool, drawing: Drawing
+    data: EpisodeDataset | StrPath,
+    opening: dict[str, Any],
+    batch_size: int | None,
+    drop_last: bool,
+    drawing: Drawing,
+    recent: int | None,
 ) -> Supply:
     """`opening` has the arguments for an EpisodeDataset that were given."""
     if isinstance(data, EpisodeDataset):
         if opening:
             raise OptionError(f"Give {next(iter(opening))} to the EpisodeDataset, not to a Loader that is handed one.")
-        return _Samples(data, batch_size, drawing)
+        return _recent(data, batch_size, drawing, recent)
     path = as_path("data, unless it is an EpisodeDataset,", data)
     if not isinstance(manifest := read_manifest(path), ReadyMadeManifest):
-        return _Samples(EpisodeDataset(path, **opening), batch_size, drawing)
+        return _recent(EpisodeDataset(path, **opening), batch_size, drawing, recent)
     split = opening.pop("split", "train")
     shards = ReadyMade(ListedFiles(path, manifest.files), manifest, split)
     others = {"sample_by": drawing.sample_by != "step" or None, "order": drawing.order != "global" or None}
-    shards.check({**opening, "batch_size": batch_size, "weights": drawing.weights, **others})
+    shards.check({**opening, "batch_size": batch_size, "weights": drawing.weights, "recent": recent, **others})
     return _Batches(shards, split, drawing.shuffle, drop_last)

@@ -92,6 +92,16 @@ class Numbering:
             part.disorder = "these were selected in another order. Sort the indices"
         return part
 
+    def numbers_in(self, other: "Numbering") -> Array:
+        """Each sample's number among others over the same store, and -1 where they lack its row."""
+        if self.disorder:
+            return np.arange(len(self)) if len(self) == len(other) else np.full(len(self), -1)
+        rows, theirs = (one.locate(np.arange(len(one)))[1] for one in (self, other))
+        firsts = np.where(np.diff(rows, prepend=-1) != 0, np.arange(len(rows)), 0)
+        repeats = np.arange(len(rows)) - np.maximum.accumulate(firsts)  # several samples may have one row
+        first, stop = theirs.searchsorted(rows), theirs.searchsorted(rows, "right")
+        return np.where(stop > first, np.minimum(first + repeats, stop - 1), -1)
+
     def value_rows(self, name: str, episodes: Array, rows: Array) -> Array:
         """Where a column has its value for the samples at these rows, and PADDING where it has none."""
         if name in self.set.roles.values() or self.set.arrives_with_step(name):

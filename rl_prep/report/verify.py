@@ -7,8 +7,8 @@ from rl_prep.core.errors import FolderError
 from rl_prep.core.messages import count
 from rl_prep.core.options import StrPath, as_path
 from rl_prep.core.progress import track
-from rl_prep.disk.folder import REPAIR, size_faults
-from rl_prep.disk.manifest import Listing, hash_file, parents_of, read_manifest
+from rl_prep.disk.folder import REPAIR, read_state, size_faults
+from rl_prep.disk.manifest import Listing, hash_file, parents_of
 from rl_prep.jobs.engine import Threads
 from rl_prep.sets.store import open_parent, parent_path
 
@@ -17,7 +17,7 @@ def all_faults(path: Path, files: Listing) -> list[str]:
     """Every listed file that is missing, cut or changed."""
     faults = size_faults(path, files)
     whole = [name for name in files if name not in faults]
-    work = [(partial(hash_file, path / name), files[name].size) for name in whole]
+    work = [(partial(hash_file, path / name, files[name].size), files[name].size) for name in whole]
     with track("Hashing", sum(weight for _, weight in work), "B") as advance:
         hashes = Threads().map(work, advance)
     for name, found in zip(whole, hashes, strict=True):
@@ -28,7 +28,7 @@ def all_faults(path: Path, files: Listing) -> list[str]:
 
 def verify(path: StrPath) -> int:
     """The number of files checked, with those of the stores that it points to. The error names every fault."""
-    manifest = read_manifest(path := as_path("path", path))
+    manifest, _ = read_state(path := as_path("path", path))
     if faults := all_faults(path, manifest.files):
         heading = f"{path} has {count(len(faults), 'damaged file')}:"
         raise FolderError(heading, *(f"  {fault}" for fault in faults), REPAIR)

@@ -32,6 +32,10 @@ class Choice(Options):
         for test in self.where:
             yield f"--where {test!r}", EpisodeTest(chosen, test, "--where").holds()
 
+    def passed(self, chosen: EpisodeSet, known: Array) -> Array:
+        """Whether each episode is chosen."""
+        return np.asarray(np.all([np.ones(len(chosen.episodes), bool), *dict(self._steps(chosen, known)).values()], 0))
+
     def kept(self, chosen: EpisodeSet, known: Array) -> Array | None:
         """The ids that are left, or None where nothing was asked. An id must be among the `known` ones."""
         left, removed = np.ones(len(chosen.episodes), bool), []

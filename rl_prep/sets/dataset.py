@@ -16,7 +16,16 @@ from rl_prep.core.messages import count, listing
 from rl_prep.core.options import FITS, StrPath, as_path, choice
 from rl_prep.core.progress import note, warn
 from rl_prep.disk.folder import Folder
-from rl_prep.disk.manifest import BatchSpec, CompactManifest, SamplesSpec, StoreManifest, array_digest, digest
+from rl_prep.disk.manifest import (
+    BatchSpec,
+    CompactManifest,
+    DatasetManifest,
+    Later,
+    SamplesSpec,
+    StoreManifest,
+    array_digest,
+    digest,
+)
 from rl_prep.disk.workspace import Workspace
 from rl_prep.recipes.base import Recipe
 from rl_prep.recipes.registry import RECIPES
@@ -29,6 +38,8 @@ from rl_prep.sets.store import Store, open_store
 
 
 def _part(chosen: EpisodeSet, val_ids: Array, split: str) -> EpisodeSet:
+    if split == "train" and not len(val_ids):
+        return chosen
     return chosen.where(np.isin(chosen.episodes.ids, val_ids) == (split == "val"))
 
 
@@ -62,6 +73,7 @@ class Dataset:
     counts: Mapping[str, SplitCounts] = field(default_factory=dict)
     pool: Mapping[str, Array] = field(default_factory=dict)
     is_narrowed: bool = False  # whether `set` holds a choice of the store's episodes
+    later: Later | None = None  # None where an earlier release did not save its choice
 
     @property
     def splits(self) -> list[str]:
@@ -110,16 +122,22 @@ class Dataset:
 
     def on_every_row(self) -> "Dataset":
         """With one sample for each row, scaled as before. Labels are made again, since only some may be saved."""
-        saved = {split: fixed for split, fixed in self.saved.items() if "labels" not in fixed}
-        return replace(self, recipe=self.recipe.on_every_row(), saved=saved)
+        return replace(self.without_labels(), recipe=self.recipe.on_every_row())
+
+    def without_labels(self) -> "Dataset":
+        return replace(self, saved={split: fixed for split, fixed in self.saved.items() if "labels" not in fixed})
+
+    def of_episodes(self, chosen: Array) -> "Dataset":
+        episodes = self.set.where(chosen)
+        saved = {name: _within(fixed, episodes.episodes) for name, fixed in self.saved.items()}
+        return replace(self, set=episodes, saved=saved, is_narrowed=True)
 
     def narrowed(self, chosen: Choice, split: str | None = None) -> "Dataset":
         """With only the chosen episodes of one split, or of all."""
         if (kept := chosen.kept(self.split(split).set if split else self.set, self.store.set.episodes.ids)) is None:
             return self
-        episodes = self.set.where(np.isin(self.set.episodes.ids, kept))
-        saved = {name: _within(fixed, episodes.episodes) for name, fixed in self.saved.items()}
-        return replace(self, set=episodes, saved=saved, is_narrowed=True)
+        later = self.later and msgspec.structs.replace(self.later, choices=[*self.later.choices, chosen.changed()])
+        return replace(self.of_episodes(np.isin(self.set.episodes.ids, kept)), later=later)
 
     def with_split(self, val: float | None, seed: int, val_episodes: Ids | None = None) -> "Dataset":
         """With neither `val` nor `val_episodes`, the folder's own split stands."""
@@ -128,12 +146,17 @@ class Dataset:
             val_ids = held_out(self.store.origins.of(ids), val, seed) if val else ids[:0]
         else:
             val_ids = np.intersect1d(self.val_ids if val_episodes is None else self._named(str(val_episodes)), ids)
+        if val and not len(val_ids):
+            raise OptionError("--val holds out none of the chosen episodes. Raise it, or use --val-episodes.")
         if len(val_ids) == len(ids):
             raise OptionError("Every chosen episode would be in validation. Hold out fewer, with --val-episodes.")
         train = Split("train", _part(self.set, val_ids, "train"), seed, pool=self.pool)
         measures = Measures(self.recipe, train)
         share = len(val_ids) / len(ids) if val is None else val
-        return replace(self, measures=measures, val_ids=val_ids, val=share, seed=seed, saved={}, counts={})
+        later = self.later
+        if later and (val is not None or val_episodes is not None):
+            later = Later(choices=later.choices, val=val or 0.0, seed=seed)
+        return replace(self, measures=measures, val_ids=val_ids, val=share, seed=seed, saved={}, counts={}, later=later)
 
     def split_as(self, asked: Holdout, seed: int) -> "Dataset":
         """`with_split` for a command, which says what became of the folder's own."""
@@ -191,7 +214,8 @@ class Dataset:
         if choice("split", name, ("train", "val")) not in self.splits:
             raise OptionError(f"{self.folder.path} has no val split. Make one with --val, such as --val 0.1.")
         episodes, scales = _part(self.set, self.val_ids, name), self.measures.scales
-        saved, others = self.saved.get(name, {}), np.setdiff1d(self.set.episodes.ids, episodes.episodes.ids)
+        saved = self.saved.get(name, {})
+        others = self.val_ids if name == "train" else _part(self.set, self.val_ids, "train").episodes.ids
         return Split(name, episodes, self.seed, saved, self.counts.get(name), self.pool, scales, others)
 
     def samples(self, split: str) -> Samples:
@@ -239,14 +263,21 @@ def saved_recipe(spec: SamplesSpec) -> Recipe:
     return RECIPES[spec.recipe].of(spec.options)
 
 
-def open_dataset(path: StrPath, seed: int = 0) -> Dataset:
-    """Open a store, a dataset or compact shards. `seed` serves a bare store, which has none of its own."""
-    folder = Folder(path)
-    store = open_store(folder)
+def implied_later(spec: SamplesSpec) -> Later | None:
+    """What holds for a dataset whose manifest does not say."""
+    return None if spec.episodes else Later(val=spec.val or None, seed=spec.seed if spec.val else 0)
+
+
+def open_dataset(path: StrPath, seed: int = 0, contents: str | None = None) -> Dataset:
+    """Open a store, a dataset or compact shards. `seed` and the `contents` that it had serve a bare store."""
+    folder = Folder(path, contents)
+    store = open_store(folder, contents)
     kept, val_ids, is_narrowed = store.chosen, store.selection.val, store.selection.kept is not None
     if isinstance(folder.manifest, StoreManifest):
         measures = Measures(Windows().decided_on(kept), Split("train", _part(kept, val_ids, "train"), seed))
-        return Dataset(folder, store, kept, measures.recipe, measures, val_ids, seed=seed, is_narrowed=is_narrowed)
+        return Dataset(
+            folder, store, kept, measures.recipe, measures, val_ids, seed=seed, is_narrowed=is_narrowed, later=Later()
+        )
 
     def arrays(files: Mapping[str, str] | None) -> dict[str, Array]:
         return {name: folder.array(file) for name, file in (files or {}).items()}
@@ -257,6 +288,19 @@ def open_dataset(path: StrPath, seed: int = 0) -> Dataset:
     train = Split("train", _part(kept, val_ids, "train"), spec.seed, saved.get("train", {}), pool=pool)
     fitted = Fitted(Scaling.load(folder.file(SCALING_FILE)), spec.scaled) if spec.scaled else None
     measures = Measures(recipe, train, fitted)
+    later = (folder.manifest.later if isinstance(folder.manifest, DatasetManifest) else None) or implied_later(spec)
     return Dataset(
-        folder, store, kept, recipe, measures, val_ids, spec.val, spec.seed, saved, spec.splits, pool, is_narrowed
+        folder,
+        store,
+        kept,
+        recipe,
+        measures,
+        val_ids,
+        spec.val,
+        spec.seed,
+        saved,
+        spec.splits,
+        pool,
+        is_narrowed,
+        later,
     )

@@ -20,7 +20,7 @@ from rl_prep.core.progress import note, warn
 from rl_prep.disk.episode_table import MIXED
 from rl_prep.disk.folder import Folder
 from rl_prep.disk.manifest import MANIFEST, Parent, StoreManifest, array_digest, digest, read_manifest
-from rl_prep.disk.specs import Counts, Earlier, LeftOut, MergeSpec, Origin, StoreSpec
+from rl_prep.disk.specs import Earlier, LeftOut, MergeSpec, Origin, StoreSpec
 from rl_prep.jobs.job import check_output, settle, start_job
 from rl_prep.sets.joining import SOURCE, SOURCE_EPISODE, Matching, common_rate, merged_set
 from rl_prep.sets.origins import ORIGINS_FILE, Origins, copies, episode_keys
@@ -282,8 +282,7 @@ def _earlier(grown: _Input, merge: MergeSpec, spec: StoreSpec, overwrite: bool) 
         return [own.streams, places, own.dimensions, spec.roles, spec.state]
 
     if reading(merge, spec) == reading(grown.merge, before):
-        counts = {name: getattr(before, name) for name in Counts.__struct_fields__}
-        return [*grown.merge.earlier, Earlier(parents=parents, **counts)]
+        return [*grown.merge.earlier, Earlier(parents=parents, **before.counts)]
     if not overwrite:
         raise FolderError(
             f"This would change the streams of {grown.path} or their components, so what was built or derived from it "

@@ -22,12 +22,14 @@ ORIGIN = np.dtype(
         ("id", "<i8"),
         ("source", "<i8"),  # the store that first held it, as a place in the list of names
         ("source_episode", "<i8"),  # its id there
-        ("recording", "<u8"),  # a hash of the files that were fetched into that store
+        ("recording", "<u8"),  # a hash of the files that were fetched into that store, or of all recorded up to it
         ("part", "<u8"),  # a hash of the store with which --val splits it, which is that one too
-        ("part_episode", "<i8"),
+        ("part_episode", "<i8"),  # its id in that one; a recorded episode's number counts from FIRST_RECORDED
         ("content", "<u8"),  # a hash of some of its rows, or 0 until it is first merged
     ]
 )
+
+FIRST_RECORDED = -(1 << 62)
 
 _HASHED_ROWS, _CHUNK_VALUES = 8, 1 << 21
 
@@ -48,7 +50,14 @@ class Origins:
         table = np.zeros(len(ids), ORIGIN)
         table["id"] = table["source_episode"] = ids
         table["recording"] = key(manifest.source.fingerprint, digest(files))
-        return Origins([path.name], table, path.parent).as_one_part(fingerprint, ids)
+        journal = folder.journal
+        table["part"], table["part_episode"] = key(journal.manifest.store.fingerprint if journal else fingerprint), ids
+        if journal:
+            recorded, checks = table[-len(journal.entries) :], journal.entries["check"]
+            recorded["recording"], recorded["part_episode"] = checks, FIRST_RECORDED + np.arange(len(checks))
+            if len(recorded) == len(table):
+                table["part"] = checks[0]
+        return Origins([path.name], table, path.parent)
 
     @staticmethod
     def joined(parts: Sequence["Origins"], id_shifts: Sequence[int]) -> "Origins":
@@ -120,6 +129,10 @@ def _contents(chosen: EpisodeSet) -> Iterator[int]:
             except DataError:  # `inspect` names such frames, and they need not stop a merge
                 frame = b""
             yield xxhash.xxh3_64_intdigest(line.tobytes() + frame) | 1
+
+
+def are_recorded(table: Array) -> Array:
+    return np.asarray(table["part_episode"] < FIRST_RECORDED // 2)
 
 
 def episode_keys(table: Array, field: str) -> Array:

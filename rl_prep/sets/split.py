@@ -12,7 +12,7 @@ from rl_prep.core.options import Options, option
 from rl_prep.disk.folder import Folder
 from rl_prep.disk.manifest import array_digest
 from rl_prep.disk.workspace import Workspace
-from rl_prep.sets.origins import episode_keys
+from rl_prep.sets.origins import FIRST_RECORDED, are_recorded, episode_keys
 
 KEPT_FILE, VAL_FILE = "samples/episodes.npy", "samples/val-episodes.npy"
 
@@ -53,6 +53,11 @@ class Selection:
         kept, val = (np.array(folder.array(name)) if name in folder.manifest.files else None for name in _FILES)
         return Selection(kept) if val is None else Selection(kept, val)
 
+    def within(self, ids: Array) -> "Selection":
+        return Selection(
+            None if self.kept is None else self.kept[np.isin(self.kept, ids)], np.intersect1d(self.val, ids)
+        )
+
     def _arrays(self) -> dict[str, Array]:
         arrays = zip(_FILES, (self.kept, self.val), strict=True)
         return {name: ids for name, ids in arrays if ids is not None and len(ids)}
@@ -71,13 +76,34 @@ _FILES = (KEPT_FILE, VAL_FILE)
 
 
 def held_out(origins: Array, share: float, seed: int) -> Array:
-    """The sorted ids of the validation episodes, among those of this table of origins.
-
-    Each part holds out what it would alone, so more parts never take an episode from training. One that is too small
-    for the share does so only by luck, and the luckiest does where none would.
-    """
+    """The sorted ids of the validation episodes, among those of this table of origins."""
     if len(origins) < 2:
         raise OptionError("--val needs at least two episodes, and the store has one. Use --val 0, or fetch more.")
+    is_recorded = are_recorded(origins)
+    fetched, recorded = origins[~is_recorded], origins[is_recorded]
+    ids = recorded["id"][_of_recorded(recorded["part_episode"] - FIRST_RECORDED, share, seed)]
+    return np.sort(np.append(ids, _of_fetched(fetched, share, seed)) if len(fetched) > 1 else ids)
+
+
+def _of_recorded(numbers: Array, share: float, seed: int) -> Array:
+    """One in each stretch of 1 / share, whatever comes later. The first is one of the first two episodes."""
+    stretches = np.floor(numbers * share).astype(np.int64)
+    starts, stops = (_first_in(stretch, share) for stretch in (stretches, stretches + 1))
+    chosen = Draws(seed, 0, stretches).below(np.where(stretches, stops - starts, 2), "recorded split")
+    return np.asarray(numbers == starts + chosen)
+
+
+def _first_in(stretches: Array, share: float) -> Array:
+    """The least number whose product with `share` reaches each, also where division rounds the other way."""
+    numbers = np.ceil(stretches / share)
+    numbers -= (numbers - 1) * share >= stretches
+    return np.asarray(numbers + (numbers * share < stretches))
+
+
+def _of_fetched(origins: Array, share: float, seed: int) -> Array:
+    """Each part holds out what it would alone, so more parts never take an episode from training. One that is too small
+    for the share does so only by luck, and the luckiest does where none would.
+    """
     _, parts, sizes = np.unique(origins["part"], return_inverse=True, return_counts=True)
     ranked = origins[np.lexsort((bits(key(seed, "split"), origins["part_episode"]), parts))]
     firsts, due = np.cumsum(sizes) - sizes, share * sizes
@@ -85,4 +111,4 @@ def held_out(origins: Array, share: float, seed: int) -> Array:
     wanted = np.where(due < 1, luck < 1, np.minimum(np.floor(due + 0.5), sizes - 1))
     if not wanted.any():
         wanted[luck.argmin()] = 1
-    return np.sort(ranked["id"][np.arange(len(ranked)) < np.repeat(firsts + wanted, sizes)])
+    return np.asarray(ranked["id"][np.arange(len(ranked)) < np.repeat(firsts + wanted, sizes)])

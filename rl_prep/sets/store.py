@@ -1,6 +1,7 @@
 """Opening a store, compact shards, or the store behind a dataset, as an episode set."""
 
 import os
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +16,7 @@ from rl_prep.disk.camera import Camera
 from rl_prep.disk.column import Column
 from rl_prep.disk.episode_table import EPISODES_FILE, episodes_of
 from rl_prep.disk.folder import Folder, ListedFiles
+from rl_prep.disk.journal import Journal
 from rl_prep.disk.manifest import (
     DEFAULT_BATCHES,
     BatchSpec,
@@ -28,7 +30,7 @@ from rl_prep.disk.manifest import (
     digest,
     parents_of,
 )
-from rl_prep.disk.specs import Earlier, MergeSpec, StoreSpec
+from rl_prep.disk.specs import MergeSpec, StoreSpec
 from rl_prep.sets.joining import merged_set
 from rl_prep.sets.origins import ORIGINS_FILE, Origins
 from rl_prep.sets.split import Selection
@@ -62,7 +64,7 @@ class Store:
     def set(self) -> EpisodeSet:
         """All its episodes, also those that the selection leaves out."""
         if not self.pointers:
-            return open_set(self.folder, self.spec)
+            return open_set(self.folder, self.spec, self.folder.journal)
         parents = [parent.set for parent in self.parents]
         if not self.merge:
             columns = {**parents[0].columns, **_columns(self.folder, self.spec)}
@@ -104,18 +106,38 @@ class Store:
         """Every folder that it reads."""
         return [store.folder.path for store in self.lineage]
 
+    @property
+    def contents(self) -> str:
+        """Tells this state of its rows from any other."""
+        return self.link.contents or contents(self.folder.manifest)
+
+    def with_selection(self, selection: Selection) -> "Store":
+        """What is already open stays so."""
+        vars(store := copy(self))["selection"] = selection
+        return store
+
     def pointer(self, out: Path) -> Parent:
         """How the folder `out` refers to this store."""
         path = os.path.relpath(self.folder.path.resolve(), out.resolve())
-        return Parent(path, self.link.checksum, self.link.contents or contents(self.folder.manifest))
+        return Parent(path, self.link.checksum, self.contents)
 
-    def as_it_was(self, earlier: Earlier, link: Parent) -> "Store":
-        """A merged store before its later parents were added."""
-        assert self.merge
-        counts = {name: value for name, value in msgspec.structs.asdict(earlier).items() if name != "parents"}
-        spec, merge = msgspec.structs.replace(self.spec, **counts), self.merge.first(earlier.parents)
-        merge.sources = merge.sources[: self.origins.table["source"][: earlier.episodes].max() + 1]
-        return Store(self.folder, link, spec, self.pointers[: earlier.parents], merge, self.selection)
+    def as_it_was(self, link: Parent) -> "Store | None":
+        """A merged store before its later parents were added, or a derived one before it was extended.
+
+        An empty link names the first state.
+        """
+        manifest, is_first = self.folder.manifest, not (link.checksum or link.contents)
+        for earlier in self.merge.earlier if self.merge else ():
+            if self.merge and (is_first or earlier.fingerprint == link.contents):
+                link = Parent("", link.checksum, earlier.fingerprint)
+                merge = self.merge.first(earlier.parents)
+                merge.sources = merge.sources[: self.origins.table["source"][: earlier.episodes].max() + 1]
+                pointers = self.pointers[: earlier.parents]
+                return Store(self.folder, link, self.spec.with_counts(earlier), pointers, merge, self.selection)
+        for then in manifest.earlier if isinstance(manifest, StoreManifest) else ():
+            if is_first or then.link.checksum == link.checksum or then.link.contents == link.contents:
+                return Store(self.folder, then.link, self.spec.with_counts(then), [then.parent], None, self.selection)
+        return None
 
 
 def parent_path(path: Path, parent: Parent) -> Path:
@@ -126,9 +148,18 @@ def _fingerprint_holds(path: Path, child: Manifest) -> bool:
     """A pointer of release 0.2 has no `contents`. But that release made a store's fingerprint of its parents'."""
     if not isinstance(child, StoreManifest):
         return False
-    parents = [find_store(Folder(parent_path(path, parent))).spec.fingerprint for parent in child.parents]
+    parents = [find_store(Folder(parent_path(path, parent), "")).spec.fingerprint for parent in child.parents]
     spec = msgspec.structs.replace(child.store, fingerprint=parents[0]).without_descriptions()
     return child.store.fingerprint == digest([parents, child.merge, spec.roles] if child.merge else [spec, child.files])
+
+
+def store_as_linked(folder: Folder, link: Parent) -> Store | None:
+    """The store in the state that `link` names, if it is or was in that one. Open the folder with those contents."""
+    if not isinstance(folder.manifest, StoreManifest | CompactManifest):
+        return None
+    store = find_store(folder)
+    is_current = folder.manifest.checksum == link.checksum or store.contents == link.contents
+    return store if is_current else store.as_it_was(link)
 
 
 def open_parent(path: Path, child: Manifest, parent: Parent) -> Store:
@@ -139,17 +170,11 @@ def open_parent(path: Path, child: Manifest, parent: Parent) -> Store:
             f"The store behind {path} should be at {target}, but is not there. Move the two together, or make "
             f"{path.name} again."
         )
-    folder = Folder(target)
-    if isinstance(folder.manifest, StoreManifest | CompactManifest):
-        store = find_store(folder)
-        if folder.manifest.checksum == parent.checksum or contents(folder.manifest) == parent.contents:
-            return store
-        for earlier in store.merge.earlier if store.merge else ():
-            if earlier.fingerprint == parent.contents:
-                return store.as_it_was(earlier, parent)
-        is_fetched = isinstance(folder.manifest, StoreManifest) and not store.pointers
-        if is_fetched and not parent.contents and _fingerprint_holds(path, child):
-            return store
+    if store := store_as_linked(folder := Folder(target, parent.contents), parent):
+        return store
+    is_fetched = isinstance(folder.manifest, StoreManifest) and not folder.manifest.parents
+    if is_fetched and not parent.contents and _fingerprint_holds(path, child):
+        return find_store(folder)
     raise FolderError(
         f"The store {target} has changed since {path} was made from it. Make that again, with --overwrite."
     )
@@ -159,9 +184,12 @@ def _columns(files: ListedFiles, spec: StoreSpec) -> dict[str, Stream]:
     return {column.name: Column(files, column) for column in spec.columns}
 
 
-def open_set(files: ListedFiles, spec: StoreSpec) -> EpisodeSet:
-    episodes = episodes_of(files.array(EPISODES_FILE), spec.alignment)
-    cameras = {camera.name: Camera(files, camera, episodes) for camera in spec.cameras}
+def open_set(files: ListedFiles, spec: StoreSpec, journal: Journal | None = None) -> EpisodeSet:
+    fetched = journal.manifest.store if journal else spec
+    tables = [files.array(EPISODES_FILE)] if fetched.episodes or not journal else []
+    tables += [journal.table] if journal else []
+    episodes = episodes_of(tables[0] if len(tables) == 1 else np.concatenate(tables), spec.alignment)
+    cameras = {camera.name: Camera(files, camera, episodes, spec.rows - fetched.rows) for camera in spec.cameras}
     return EpisodeSet(episodes, spec.rows, _columns(files, spec), cameras, spec.roles, spec.fps, spec.state)
 
 
@@ -187,5 +215,12 @@ def opened(store: Store) -> Store:
     return store
 
 
-def open_store(folder: Folder) -> Store:
-    return opened(find_store(folder))
+def open_store(folder: Folder, contents: str | None = None) -> Store:
+    """With `contents`, a store that has grown since is opened as it was. A dataset names its store's state itself."""
+    if contents is None or not isinstance(folder.manifest, StoreManifest):
+        return opened(find_store(folder))
+    store = store_as_linked(folder, Parent("", "", contents)) or find_store(folder)
+    ids = opened(store).set.episodes.ids
+    return (
+        store if store.link.checksum == folder.manifest.checksum else store.with_selection(store.selection.within(ids))
+    )

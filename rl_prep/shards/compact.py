@@ -22,7 +22,7 @@ from rl_prep.jobs.job import Job, Task
 from rl_prep.loading.batcher import Batcher
 from rl_prep.recipes.samples import Samples
 from rl_prep.sets.dataset import Dataset
-from rl_prep.sets.origins import ORIGINS_FILE
+from rl_prep.sets.origins import ORIGINS_FILE, are_recorded
 from rl_prep.shards.decoding import decode_cameras
 from rl_prep.shards.jpeg import bytes_a_frame, fits_jpeg
 from rl_prep.shards.request import Request
@@ -146,8 +146,8 @@ def write_compact(job: Job, engine: Engine, request: Request, batchers: Mapping[
     )
     origins = dataset.store.origins
     job.space.save(ORIGINS_FILE, kept := origins.of(episodes.ids))
-    # An older reader would split several parts as one, and measure a given scaling afresh.
-    is_new = len(np.unique(kept["part"])) > 1 or dataset.measures.is_given
+    # An older reader would split several parts or recorded episodes otherwise, and measure a given scaling afresh.
+    is_new = len(np.unique(kept["part"])) > 1 or are_recorded(kept).any() or dataset.measures.is_given
     return CompactManifest(
         format_version=max(
             store.format_version,

@@ -14,8 +14,8 @@ from rl_prep.sets.dataset import Dataset, open_dataset
 from rl_prep.shards.options import ShardOptions
 
 
-def _open(path: Path, options: ShardOptions) -> Dataset:
-    dataset = open_dataset(path)
+def _open(path: Path, options: ShardOptions, contents: str | None) -> Dataset:
+    dataset = open_dataset(path, contents=contents)
     if isinstance(dataset.folder.manifest, StoreManifest):
         dataset = dataset.split_as(options, options.seed if options.val else 0)
     elif options.flag:
@@ -24,10 +24,10 @@ def _open(path: Path, options: ShardOptions) -> Dataset:
 
 
 class Request:
-    def __init__(self, path: Path, options: ShardOptions) -> None:
+    def __init__(self, path: Path, options: ShardOptions, contents: str | None = None) -> None:
         self.options, self._run = options, uuid4()
         resize = None if options.resize is None else parse_resize(options.resize)
-        self.dataset = _open(path, options).resized(resize, options.fit)
+        self.dataset = _open(path, options, contents).resized(resize, options.fit)
         self.rows = self.dataset.set.episodes.rows()
         remembered = self.dataset.batches
         self.cropping = remembered_cropping(self.dataset).overridden(options.crop, options.shift, options.draw_per)
@@ -44,13 +44,13 @@ class Request:
 
     def __reduce__(self) -> tuple[Any, ...]:
         folder = self.dataset.folder
-        return _reopened, (folder.path, self.options, folder.manifest.checksum, self._run)
+        return _reopened, (folder.path, self.options, folder.manifest.checksum, self.dataset.store.contents, self._run)
 
 
 @lru_cache(1)
-def _reopened(path: Path, options: ShardOptions, checksum: str, run: UUID) -> Request:
+def _reopened(path: Path, options: ShardOptions, checksum: str, contents: str, run: UUID) -> Request:
     """`run` keeps a worker that outlives a job from using the files that it opened then."""
-    request = Request(path, options)
+    request = Request(path, options, contents)
     if request.dataset.folder.manifest.checksum != checksum:
         raise FolderError(f"{path} changed while it was being read. Run the command again.")
     return request

@@ -29,7 +29,7 @@ from rl_prep.batches import pool as pools
 from rl_prep.batches.executor import Executor
 from rl_prep.disk import decoder
 from rl_prep.disk.camera import Camera
-from rl_prep.loading import supply
+from rl_prep.loading import caching
 
 LENGTHS = [99, 3, 70, 45, 1, 90, 64, 33] * 4
 ROWS, FRAME = sum(LENGTHS), 3 * 16 * 32
@@ -121,7 +121,7 @@ def test_the_cache_keeps_within_its_size(stores, decoded):
 
 
 def test_loaders_without_a_size_share_one_cache_and_give_it_back(stores, decoded, monkeypatch):
-    monkeypatch.setattr(supply, "memory", lambda: 4 * (ROWS + 10) * FRAME)
+    monkeypatch.setattr(caching, "memory", lambda: 4 * (ROWS + 10) * FRAME)
 
     def second_epoch(loader):
         list(loader), decoded.clear(), list(loader)

@@ -38,7 +38,7 @@ def _write_dataset(dataset: Any, folder: Path) -> Path:
     return path
 
 
-def _as_array(value: Any) -> Array:
+def as_array(value: Any) -> Array:
     """Also from tensors, pictures and lists of those. Encoded pictures get zeros added, which decoders skip."""
     if hasattr(value, "detach"):
         value = value.detach().cpu()
@@ -46,19 +46,19 @@ def _as_array(value: Any) -> Array:
     if isinstance(value, list | tuple) and value and isinstance(value[0], bytes):
         return np.array(value).view(np.uint8).reshape(len(value), -1)
     is_nested = isinstance(value, list | tuple) and any(hasattr(item, "detach") for item in value[:1])
-    array = np.asarray(list(map(_as_array, value)) if is_nested else value)
+    array = np.asarray(list(map(as_array, value)) if is_nested else value)
     return np.asarray(array.tolist()) if array.dtype == object else array
 
 
-def _named_arrays(episode: Mapping[str, Any], where: str, prefix: str = "") -> Iterator[tuple[str, Array]]:
+def named_arrays(episode: Mapping[str, Any], where: str, prefix: str = "") -> Iterator[tuple[str, Array]]:
     for key, value in episode.items():
         if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
             value = {part: [step[part] for step in value] for part in value[0]}
         if isinstance(value, Mapping):
-            yield from _named_arrays(value, where, f"{prefix}{key}/")
+            yield from named_arrays(value, where, f"{prefix}{key}/")
             continue
         try:
-            array = _as_array(value)
+            array = as_array(value)
         except ValueError:
             array = np.empty(0, object)
         if array.dtype == object:
@@ -77,7 +77,7 @@ def _write_episodes(episodes: Iterable[Any], folder: Path) -> Path:
                 "files, give their folder."
             )
         with zipfile.ZipFile(folder / f"episode_{number}.npz", "w") as archive:
-            for name, array in _named_arrays(episode, f"Episode {number}"):
+            for name, array in named_arrays(episode, f"Episode {number}"):
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, array)
     if not any(folder.iterdir()):

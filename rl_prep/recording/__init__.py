@@ -1,0 +1,1 @@
+"""Adding episodes to a store while others read it: `Writer`, and `Record` for Gymnasium."""
