@@ -42,7 +42,7 @@ LATEST = $(if $(value FROM),FROM,$(shell test -f $(call text,CRITIC)/manifest.js
 .DEFAULT_GOAL := help
 .PHONY: help install demo test test-floors test-lerobot lint fetch derive merge critic chunks shard inspect clean bench bench-scale \
 	examples example-world-model example-latents example-critic example-better-policy example-policy example-goals \
-	example-record
+	example-record example-collect
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-20s %s\n", $$1, $$2}' Makefile
@@ -139,7 +139,7 @@ shard: install ## Shard the critic set, or else the store [FROM SHARDS RESIZE BA
 		$(call flag,normalize,NORMALIZE) $(call flag,dtype,DTYPE) $(call flag,seed,SEED) \
 		$(call switch,compact,COMPACT) $(COMMON)
 
-examples: example-world-model example-latents example-critic example-better-policy example-policy example-goals example-record ## Run every example
+examples: example-world-model example-latents example-critic example-better-policy example-policy example-goals example-record example-collect ## Run every example
 
 example-world-model: install ## Train a next-frame model on Doom shards, with nothing but torch
 	$(RL_PREP) fetch examples/data/doom -o out/examples/doom --overwrite
@@ -160,8 +160,8 @@ example-policy: install ## Train a chunked policy on Pendulum demonstrations, an
 	$(BIN)/python examples/policy.py out/examples
 
 example-goals: install ## Train to reach goals under torchrun, stop, and resume
-	$(BIN)/python examples/record_gymnasium.py out/examples/car-episodes --env MountainCar-v0 --episodes 100 --hold 12
-	$(RL_PREP) fetch out/examples/car-episodes -o out/examples/car --overwrite
+	rm -rf out/examples/car
+	$(BIN)/python examples/record_gymnasium.py out/examples/car --env MountainCar-v0 --episodes 100 --hold 12
 	$(RL_PREP) build-goals out/examples/car -o out/examples/car-goals --mix geometric=1 --gamma 0.8 --overwrite
 	rm -f out/examples/goals.ckpt
 	$(TORCHRUN) examples/goals.py out/examples/car-goals out/examples/goals.ckpt --stop-at 700
@@ -169,10 +169,15 @@ example-goals: install ## Train to reach goals under torchrun, stop, and resume
 
 TORCHRUN = OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1
 
-example-record: install ## Record Gymnasium episodes, fetch them and inspect them
-	$(BIN)/python examples/record_gymnasium.py out/examples/cartpole-episodes
-	$(RL_PREP) fetch out/examples/cartpole-episodes -o out/examples/cartpole --overwrite
+example-record: install ## Record Gymnasium episodes into a store, and inspect it
+	rm -rf out/examples/cartpole
+	$(BIN)/python examples/record_gymnasium.py out/examples/cartpole
 	$(RL_PREP) inspect out/examples/cartpole
+
+example-collect: install ## Collect, train and collect again, with a kill on the way
+	rm -rf out/examples/car-recordings out/examples/car-recordings.ckpt
+	$(BIN)/python examples/collect_and_train.py out/examples --kill-in 25; test $$? -eq 137
+	$(BIN)/python examples/collect_and_train.py out/examples
 
 .venv-peers/.installed: benchmarks/peers.txt
 	$(call text,PYTHON) -m venv .venv-peers

@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 
 from benchmarks import inputs
 from benchmarks.harness import ROOT, machine, record, remove, size
+from benchmarks.recording import recording
 
 REPEATS = 3
 CHILD = """
@@ -246,7 +247,7 @@ def days(work):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (frames, rlds, steps, tables, merging, days)}
+    parts = {part.__name__: part for part in (frames, rlds, steps, tables, merging, days, recording)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append")
     (ROOT / "out").mkdir(exist_ok=True)

@@ -11,10 +11,13 @@ import numpy as np
 from rl_prep.core.arrays import Array
 
 _TABLE_UP_TO = 1 << 24
+_SEARCH_COST = 64  # of one search, in entries of the table
 
 
 class Ranges:
     """Runs of consecutive numbers, laid end to end: item i is number `locate(i)[1]` of run `locate(i)[0]`."""
+
+    _located = 0
 
     def __init__(self, firsts: Array, counts: Array) -> None:
         self.counts = counts
@@ -29,7 +32,8 @@ class Ranges:
         return np.repeat(np.arange(len(self.counts), dtype=np.int32), self.counts)
 
     def locate(self, items: Array) -> tuple[Array, Array]:
-        if len(self) <= _TABLE_UP_TO:
+        self._located += items.size
+        if len(self) <= min(_TABLE_UP_TO, self._located * _SEARCH_COST):  # the table is made once it has paid
             runs = self._runs.take(items).astype(np.int64)
         else:
             runs = self.ends.searchsorted(items, side="right")

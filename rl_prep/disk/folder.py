@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
+import xxhash
+
 from rl_prep.core.arrays import Array
 from rl_prep.core.errors import FolderError
 from rl_prep.core.messages import listing
@@ -14,7 +16,7 @@ from rl_prep.core.options import StrPath, as_path
 from rl_prep.disk.journal import JOURNAL, ROWS_SUFFIX, Journal, recorded_in
 from rl_prep.disk.manifest import MANIFEST, Listing, Manifest, StoreManifest, hash_state, read_manifest
 from rl_prep.disk.npy import load_array
-from rl_prep.disk.system import map_file
+from rl_prep.disk.system import growing_map, map_file, map_growing
 
 REPAIR = "Restore it from a copy, or run the command that made the folder again with --overwrite."
 
@@ -69,6 +71,7 @@ class ListedFiles:
             raise FolderError(f"{path} is damaged: {listing(faults.values(), 3)}. {REPAIR}")
         self._growing = {name for name, entry in files.items() if entry.grows}
         self._stamps = {name: self._stamp(name) for name in files}
+        self._earlier_maps = [growing_map(self._stamps[name]) for name in self._growing]
         self._maps: dict[str, Array] = {}
 
     def _stamp(self, name: str) -> tuple[int, int] | None:
@@ -87,7 +90,7 @@ class ListedFiles:
     def map(self, name: str) -> Array:
         mapped = self._maps.get(name)
         if mapped is None:
-            mapped = map_file(self.file(name))
+            mapped = (map_growing if name in self._growing else map_file)(self.file(name))
             if not maps_are_scarce():
                 mapped = _kept[id(mapped)] = self._maps.setdefault(name, mapped)  # another thread may have been first
         return mapped
@@ -138,7 +141,12 @@ class Folder(ListedFiles):
 
     def _check(self, name: str) -> None:
         entry = self.manifest.files[name]
-        if hash_state(super().file(name), entry.size).hexdigest() != entry.hash:
+        if entry.grows:  # appending leaves small pages in the cache, which are slower to copy than to map
+            self._earlier_maps.append(data := map_growing(super().file(name)))
+            state = xxhash.xxh3_128(data[: entry.size].data)
+        else:
+            state = hash_state(super().file(name), entry.size)
+        if state.hexdigest() != entry.hash:
             raise FolderError(f"{self.path} is damaged: {name} has changed (its hash differs). {REPAIR}")
         self._sound.add(name)
 

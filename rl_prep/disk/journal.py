@@ -24,6 +24,7 @@ from rl_prep.core.errors import FolderError
 from rl_prep.disk.episode_table import EPISODE
 from rl_prep.disk.manifest import FileEntry, Listing, StoreManifest
 from rl_prep.disk.specs import ArrayFile, ColumnFile, StoreSpec
+from rl_prep.disk.system import map_growing
 
 FOLDER = "recorded"
 JOURNAL = f"{FOLDER}/journal"
@@ -82,7 +83,7 @@ class Journal:
         """With at `most` so many episodes. The last entry may be under way, or cut short by a crash."""
         kind, seed = entry_type(manifest.store), check_seed(manifest.store)
         try:
-            data = np.fromfile(path / JOURNAL, np.uint8, -1 if most is None else most * kind.itemsize)
+            data = map_growing(path / JOURNAL)[: None if most is None else most * kind.itemsize]
         except FileNotFoundError:
             raise _damaged(path, JOURNAL) from None
         entries = data[: len(data) - len(data) % kind.itemsize].view(kind)

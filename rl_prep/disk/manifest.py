@@ -270,12 +270,12 @@ def array_digest(array: Array) -> str:
 
 def hash_state(path: Path, size: int, advance: Callable[[int], None] = lambda _: None) -> xxhash.xxh3_128:
     """After a file's first `size` bytes."""
-    state = xxhash.xxh3_128()
+    state, buffer = xxhash.xxh3_128(), memoryview(bytearray(min(size, 1 << 18)))
     with open(path, "rb", buffering=0) as file:
-        while chunk := file.read(min(size, 1 << 20)):
-            state.update(chunk)
-            advance(len(chunk))
-            size -= len(chunk)
+        while done := file.readinto(buffer[:size]):
+            state.update(buffer[:done])
+            advance(done)
+            size -= done
     return state
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,13 @@ import numpy as np
 from rl_prep.core.arrays import Array
 
 _SYNC_FILE_RANGE_WRITE = 2
+_MAP_FAILED, _SPARE_BYTES = ctypes.c_void_p(-1).value, 16 << 20
 
 _libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
+
+_growing: weakref.WeakValueDictionary[tuple[int, int], Array] = weakref.WeakValueDictionary()  # by device and inode
 
 
 def map_file(path: Path) -> Array:
@@ -24,6 +30,28 @@ def map_file(path: Path) -> Array:
     with pyarrow.memory_map(os.fsencode(path)) as file:
         first = file.read_buffer(1)  # pyarrow has the disk start on whatever it is asked for, which would be megabytes
         return np.frombuffer(pyarrow.foreign_buffer(first.address, file.size(), first), np.uint8)
+
+
+def map_growing(path: Path) -> Array:
+    """As `map_file`, for a file that is only ever added to. The map reaches past the file's end, and serves again
+    when the file has grown, so that its pages need not be faulted in anew."""
+    with open(path, "rb") as file:
+        status = os.fstat(file.fileno())
+        whole = _growing.get(key := (status.st_dev, status.st_ino))
+        if whole is None or len(whole) < status.st_size:
+            size = 2 * status.st_size + _SPARE_BYTES
+            address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+            if address == _MAP_FAILED:
+                raise OSError(code := ctypes.get_errno(), os.strerror(code), path)
+            memory = (ctypes.c_uint8 * size).from_address(address)
+            weakref.finalize(memory, _libc.munmap, ctypes.c_void_p(address), ctypes.c_size_t(size)).atexit = False
+            whole = _growing[key] = np.frombuffer(memoryview(memory).toreadonly(), np.uint8)
+    return whole[: status.st_size]
+
+
+def growing_map(identity: tuple[int, int] | None) -> object:
+    """The map that the file with this device and inode has, if any. It stays for as long as this is held."""
+    return identity and _growing.get(identity)
 
 
 def start_writing(descriptor: int, offset: int, size: int) -> None:

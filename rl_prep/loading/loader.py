@@ -280,7 +280,10 @@ class Loader:
         mover, most = self._mover[1], _MOST_DECODERS if self._supply.decodes else _MOST_WORKERS
         workers = min(fair_cores(local_ranks()), most) if self._workers is None else self._workers
         return Setup(
-            self._supply.maker(schedule, mover), mover, self._evaluates(schedule.world_size, self._supply), workers
+            self._supply.maker(schedule, mover, self._place.pace),
+            mover,
+            self._evaluates(schedule.world_size, self._supply),
+            workers,
         )
 
     def __iter__(self) -> Iterator[Batch]:

@@ -26,6 +26,7 @@ from rl_prep.loading.streams import StreamOrder
 
 _AHEAD_SAMPLES, _AHEAD_VALUES, _AHEAD_BATCHES = 16_384, 2 << 20, 64
 _GROUP_BYTES, _GROUP_BATCHES = 32 << 20, 8
+_FEWEST_AHEAD = 16
 _GROUPS_AHEAD = 3  # how far asking the disk runs ahead of making batches
 
 Group = tuple[int, int, int]  # an epoch, a first batch and a count
@@ -57,12 +58,14 @@ class FromSamples:
         caches: Caches | None = None,
         buffers: Buffers | None = None,
         late: bool = False,
+        pace: int | None = None,
     ) -> None:
+        """`pace` is how many batches are likely to be used before the data changes."""
         self.batcher, self.order, self.schedule, self.normalizer = batcher, order, schedule, batcher.normalizer
         self._caches, self._late, plain = caches or {}, late, batcher.executor
         self._decoded = partial(from_caches, self._caches, plain.decode)
         self._executor = replace(plain, buffers=buffers or plain.buffers, decoded=self._decoded if caches else None)
-        ahead = self._batches_a_plan()
+        ahead = min(self._batches_a_plan(), max(pace or _AHEAD_BATCHES, _FEWEST_AHEAD))
         self._has_bulk = any(stream.is_camera or stream.derived for stream in batcher.samples.streams)
         self._group = min(ahead, self._batches_a_fill()) if self._has_bulk and ahead > 1 else ahead
         self._ahead = ahead - ahead % self._group

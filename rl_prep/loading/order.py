@@ -153,6 +153,16 @@ class Weights:
             values[index] = given
         vars(self).update(vars(Weights(values, len(self.values))), version=self.version + 1)
 
+    def extended(self, values: Array) -> "Weights":
+        """With more samples. While the tree has room for them, it is only copied."""
+        size, width = len(self.values), len(self._sums) // 2
+        if size + len(values) > width:
+            return Weights(np.append(self.values, values))
+        longer = object.__new__(Weights)
+        vars(longer).update(vars(self), values=np.append(self.values, np.zeros(len(values))), _sums=self._sums.copy())
+        longer.update(values, size + np.arange(len(values)))
+        return longer
+
     def _update_in_place(self, values: Array, index: Array) -> bool:
         """Not where the sum would then come near the limits of float64, or be zero."""
         from rl_prep.core.sum_tree import set_leaves

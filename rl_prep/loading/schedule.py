@@ -163,6 +163,8 @@ class Place:
     before_look: "Place | None" = None  # where the latest iteration began, while it may still be only a look
     looks: int = 0
     renewals: int = 0  # counts the changes of the data, after which an iteration is set up again
+    handed: int = 0  # batches since the latest refresh
+    pace: int | None = None  # and between that and the one before
 
     def jump(self, epoch: int, batch: int) -> None:
         self.epoch, self.batch, self.continues, self.before_look = epoch, batch, True, None
@@ -185,6 +187,7 @@ class Place:
         """Go to the start of an epoch that has given no batch yet."""
         self._take_back_look()
         self.jump(self.epoch + (self.batch > 0), 0)
+        self.pace, self.handed = self.handed if self.pace is not None else sys.maxsize, 0
 
     def restore(self, epoch: int, batch: int, batches: int, global_batch: int) -> None:
         self.jump(epoch, batch)
@@ -201,6 +204,7 @@ class Place:
         if not self.restored:
             self.before_look = None
         self.epoch, self.batch, self.continues, self.restored = epoch, number + 1, False, None
+        self.handed += 1
 
     def end(self) -> None:
         self.continues, self.before_look = False, None

@@ -81,7 +81,7 @@ class Supply(ABC):
         return
 
     @abstractmethod
-    def maker(self, schedule: Schedule, mover: Mover) -> BatchMaker: ...
+    def maker(self, schedule: Schedule, mover: Mover, pace: int | None) -> BatchMaker: ...
 
     def set_weights(self, values: Any, index: Any = None) -> None:
         raise OptionError("Ready-made shards cannot be sampled by weight. Make them with --compact.")
@@ -109,7 +109,9 @@ class _Samples(Supply):
         drawing.check(batcher.samples)
         self._drawing = replace(drawing, weights=drawing.weights if isinstance(drawing.weights, str) else None)
         self._in_streams = drawing.order == "streams"
-        weights = None if drawing.weights is None else Weights(self._numbers(drawing.weights), self.size)
+        weights = drawing.weights
+        if not (weights is None or isinstance(weights, Weights)):
+            weights = Weights(self._numbers(weights), self.size)
         counts = batcher.samples.sizes if sample_by == "episode" else None
         groups = None if sample_by in BY_PLACE else Groups(batcher.samples, sample_by, drawing.shares)
         self.sample_by = groups.identity if groups else sample_by
@@ -167,7 +169,7 @@ class _Samples(Supply):
         assert self._drawing
         data, drawing = with_source(self._data, source), self._drawing
         if self._order.weights:
-            drawing = replace(drawing, weights=self._carried(self._order.weights.values, batcher_of(data).samples))
+            drawing = replace(drawing, weights=self._carried(self._order.weights, batcher_of(data).samples))
         with quiet():
             other = _Samples(data, self.batch_size, drawing)
         other._has_advised, other._drawing = self._has_advised, self._drawing
@@ -175,10 +177,20 @@ class _Samples(Supply):
             other._caching = Caching(batcher_of(data), self._cache, self._caching)
         return other
 
-    def _carried(self, weights: Array, samples: Samples) -> Array:
+    def _carried(self, weights: Weights, samples: Samples) -> Weights:
         """A new sample starts at the largest weight, or at its column's."""
-        named, numbers = self._drawing and self._drawing.weights, samples.numbers_in(batcher_of(self._data).samples)
-        return np.where(numbers >= 0, weights.take(numbers), column_weights(samples, named) if named else weights.max())
+        named, before = self._drawing and self._drawing.weights, batcher_of(self._data).samples
+
+        def first_weights(index: Array) -> Array:
+            if named and len(index):
+                return column_weights(samples.only(index), named)
+            return np.full(len(index), weights.values.max())
+
+        if samples.begins_with(before):
+            return weights.extended(first_weights(np.arange(len(before), len(samples))))
+        values = weights.values.take(numbers := samples.numbers_in(before))
+        values[numbers < 0] = first_weights(np.flatnonzero(numbers < 0))
+        return Weights(values)
 
     def _advise(self, schedule: Schedule) -> None:
         if self._blocks and (pool := self._blocks.pool_for_own_lanes(schedule.global_batch, schedule.world_size)):
@@ -189,11 +201,11 @@ class _Samples(Supply):
         elif not self._blocks and not self._order.weights and not self._in_streams:
             advise_blocks(batcher_of(self._data), room_for(batcher_of(self._data), self._cache))
 
-    def maker(self, schedule: Schedule, mover: Mover) -> BatchMaker:
+    def maker(self, schedule: Schedule, mover: Mover, pace: int | None) -> BatchMaker:
         if self.decodes and self.shuffle and not schedule.rank and not self._has_advised:
             self._has_advised = True
             self._advise(schedule)
-        batcher, rest = batcher_of(self._data), (schedule, self._own_caches(), mover.buffers, not mover.is_cpu)
+        batcher, rest = batcher_of(self._data), (schedule, self._own_caches(), mover.buffers, not mover.is_cpu, pace)
         if self._blocks:
             return FromBlocks(batcher, BlockOrder(self._blocks, schedule.global_batch, self.shuffle), *rest)
         if self._in_streams:
@@ -229,7 +241,7 @@ class _Batches(Supply):
     def samples(self) -> tuple[int, int]:
         return sum(file.samples for file in self._shards.files), self._shards.manifest.batches.batch_size
 
-    def maker(self, schedule: Schedule, mover: Mover) -> BatchMaker:
+    def maker(self, schedule: Schedule, mover: Mover, pace: int | None) -> BatchMaker:
         return FromReadyMade(self._shards, self._counts, self.shuffle, schedule, mover.buffers or Buffers())
 
 

@@ -34,6 +34,7 @@ class Numbering:
     episodes: Episodes
     _split: str
     side = "into"  # whether a sample has the step that led into its row, or the one that followed `from` it
+    has_tested_rows = False  # whether the recipe applies --rows itself, and then draws from those that pass
     is_redrawn = False  # whether a number stands for other rows in each epoch
     disorder = ""  # the cause, and the remedy
     _own: Array | None = None  # the recipe's number for each sample, where only some are left
@@ -91,6 +92,12 @@ class Numbering:
         if not self.disorder and (index[1:] < index[:-1]).any():
             part.disorder = "these were selected in another order. Sort the indices"
         return part
+
+    def begins_with(self, other: "Numbering") -> bool:
+        """Whether its first samples are just those others, over an earlier state of the store."""
+        shared = len(other.episodes)
+        is_same = np.array_equal(self.episodes.starts[:shared], other.episodes.starts)
+        return is_same and not self.has_tested_rows and np.array_equal(self.sizes[:shared], other.sizes)
 
     def numbers_in(self, other: "Numbering") -> Array:
         """Each sample's number among others over the same store, and -1 where they lack its row."""

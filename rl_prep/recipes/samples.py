@@ -62,7 +62,6 @@ class Samples(Numbering, ABC):
     draws = False  # whether a plan depends on its draws
     plans_ahead = True  # whether one plan may serve many batches
     reach = Reach()  # it only decides what is decoded early, so no batch depends on it
-    has_tested_rows = False  # whether the recipe applies --rows itself, before it draws
 
     def __init__(
         self, recipe: "Recipe", split: Split, also_observed: Iterable[str] = (), usual_obs: Sequence[str] = ()

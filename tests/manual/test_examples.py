@@ -3,6 +3,7 @@
 import json
 import re
 import runpy
+import signal
 import socket
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import pytest
 import torch
 from episodes import ROOT, everything
 
-from rl_prep import Goals, Transitions, build, fetch, shard
+from rl_prep import Goals, Transitions, build, shard
 
 
 def python(*arguments):
@@ -47,8 +48,8 @@ for run in json.loads(sys.argv[1]):
 @pytest.fixture(scope="module")
 def cartpole(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cartpole")
-    python(ROOT / "examples/record_gymnasium.py", folder / "episodes", "--episodes", 30)
-    return fetch(folder / "episodes", folder / "store")
+    python(ROOT / "examples/record_gymnasium.py", folder / "store", "--episodes", 30)
+    return folder / "store"
 
 
 def test_recorded_actions_line_up_with_their_effects(cartpole):
@@ -88,3 +89,13 @@ def test_a_policy_gains_from_the_rows_that_the_critic_likes(tmp_path, capsys):
     runpy.run_path(str(ROOT / "examples/better_policy.py"))["main"](tmp_path, 300, steps=1000, trials=10, seeds=1)
     returns = {name: int(value) for name, value in re.findall(r"^(.*): (-\d+)", capsys.readouterr().out, re.MULTILINE)}
     assert returns["the better rows"] > max(returns["all rows"], returns["the recordings"]) + 15
+
+
+def test_collecting_and_training_goes_on_after_a_kill(tmp_path):
+    command = [sys.executable, ROOT / "examples/collect_and_train.py", tmp_path, "--rounds", "6", "--steps", "500"]
+    killed = subprocess.run([*command, "--kill-in", "3"], capture_output=True, text=True)
+    assert killed.returncode == -signal.SIGKILL
+    printed = python(*command[1:])
+    assert f"Resumed after round 2, {killed.stdout.partition(', ')[2]}" in printed
+    before, after = map(int, re.findall(r"(\d+)% (?:before|after)", printed))
+    assert after > before + 5

@@ -245,14 +245,14 @@ def test_no_episode_changes_its_side(tmp_path_factory, share, seed, fetched):
 
 def test_a_refreshed_dataset_keeps_its_choice_and_its_split(tmp_path):
     store = record(tmp_path / "store", range(16))
-    first = build(store, tmp_path / "first", Windows(), where="terminal == true", val=0.5)
+    first = build(store, tmp_path / "first", Windows(), where="terminal == true", val=0.5, seed=1)
     dataset = build(first, tmp_path / "set", Transitions(), where="length > 3")
     named = build(store, tmp_path / "named", Windows(), val_episodes=[1])
     loaders = [Loader(folder, split=split) for folder in (dataset, named) for split in ("train", "val")]
     record(store, range(16, 40))
     assert [loader.refresh() for loader in loaders] == [24] * 4
     kept = [id for id in range(0, 40, 2) if numbered(id).steps > 2]
-    held = [id for id in val_ids(build(store, tmp_path / "all", Windows(), val=0.5)) if id in kept]
+    held = [id for id in val_ids(build(store, tmp_path / "all", Windows(), val=0.5, seed=1)) if id in kept]
     expected = [[id for id in kept if id not in held], held, [0, *range(2, 40)], [1]]
     assert list(map(episodes_in, loaders)) == expected
 
