@@ -7,6 +7,7 @@ import site
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,14 @@ def _call(pickled: bytes, home: str | None) -> Any:
     return pickle.loads(pickled)()
 
 
+@cache
+def _private_home() -> "tempfile.TemporaryDirectory[str]":
+    """One for the process: Ray saves its token there only once, and each later instance needs it too."""
+    home = tempfile.TemporaryDirectory(prefix="rl-prep-ray-")
+    Path(home.name, "ray_bootstrap_config.yaml").write_text("{}\n")
+    return home
+
+
 @contextmanager
 def private_instance_settings() -> Iterator[None]:
     """The environment in which to start Ray processes that stay on loopback and call nobody.
@@ -32,24 +41,22 @@ def private_instance_settings() -> Iterator[None]:
     Even with usage statistics off, Ray's head asks the cloud metadata addresses where it runs, unless it finds a
     cluster file in the home folder. So its processes get a home folder with an empty one.
     """
-    with tempfile.TemporaryDirectory(prefix="rl-prep-ray-") as home:
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
-        settings = {
-            "HOME": home,
-            "PYTHONUSERBASE": site.getuserbase(),
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes 127.0.0.1 the node's address
-        }
-        before = {name: os.environ.get(name) for name in settings}
-        os.environ.update(settings)
-        try:
-            yield
-        finally:
-            for name, value in before.items():
-                if value is None:
-                    del os.environ[name]
-                else:
-                    os.environ[name] = value
+    settings = {
+        "HOME": _private_home().name,
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes 127.0.0.1 the node's address
+    }
+    before = {name: os.environ.get(name) for name in settings}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
 
 
 @contextmanager

@@ -40,7 +40,7 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
     """
 
     _reopen: Callable[..., None]
-    _source: Source
+    _batch_source: Source
     _batcher: Batcher
     _fingerprint: str
     _form: dict[str, Any]
@@ -66,7 +66,7 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
         rows: Sequence[str] = (),
     ) -> None:
         self._seed = whole("seed", seed)
-        is_again, states = "_reopen" in vars(self), vars(self).get("_states")
+        is_again, states = "_reopen" in vars(self), vars(self).get("_store_states")
         dataset = open_dataset(path, self._seed, (states or [""])[0] if is_again else None)
         dataset = dataset if recipe is None else dataset.with_recipe(recipe)
         chosen, rows = Choice(episodes=episodes, exclude=exclude, where=where), Rule("", list).check("rows", rows or ())
@@ -75,7 +75,7 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
         size = None if resize is None else parse_resize(resize)
         cropping = remembered_cropping(dataset).overridden(crop, shift, draw_per)
         source = Source(
-            dataset, dataset, split, chosen, rows, size, fit, normalizer, cropping, vars(self).get("_recent")
+            dataset, dataset, split, chosen, rows, size, fit, normalizer, cropping, vars(self).get("_recent_rows")
         )
         _open(self, (states and source.at(states)) or source)
         if recipe is not None and not is_again:
@@ -252,12 +252,14 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
 
     def __getstate__(self) -> dict[str, Any]:
         """Spawned workers open the folder again, instead of being sent its mapped files."""
-        state = {name: value for name, value in vars(self).items() if name not in ("_source", "_batcher", "_every_row")}
-        return state | {"_states": self._source.states, "_recent": self._source.recent}
+        state = {
+            name: value for name, value in vars(self).items() if name not in ("_batch_source", "_batcher", "_every_row")
+        }
+        return state | {"_store_states": self._batch_source.states, "_recent_rows": self._batch_source.recent}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # These tell `__init__` which episodes it had, and that the warnings were said before.
-        vars(self).update({name: state[name] for name in ("_reopen", "_states", "_recent") if name in state})
+        vars(self).update({name: state[name] for name in ("_reopen", "_store_states", "_recent_rows") if name in state})
         self._reopen(self)
         changes = ["its episodes, recipe or split are others"] * (self._fingerprint != state["_fingerprint"]) or [
             f"{name} was {before} and is now {self._form.get(name)}"
@@ -277,12 +279,12 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
 
 
 def _open(data: EpisodeDataset, source: Source) -> None:
-    data._source, data._batcher = source, source.batcher()
+    data._batch_source, data._batcher = source, source.batcher()
     data._fingerprint, data._form = data._batcher.fingerprint, _form(data._batcher, source.cropping)
 
 
 def source_of(data: EpisodeDataset) -> Source:
-    return data._source
+    return data._batch_source
 
 
 def is_selection(data: EpisodeDataset) -> bool:

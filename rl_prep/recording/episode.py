@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -80,8 +81,21 @@ class Episode:
         self.roles: dict[str, str] = (
             dict(store.roles) if store else {role: usual[role] for role in ("action", "reward") if role in usual}
         )
+        self.arrays = {name: self._plainer(name, array) for name, array in self.arrays.items()}
         self._count_rows()
         self.terminal = self._ending(terminal)
+
+    def _plainer(self, name: str, array: Array) -> Array:
+        """A reward, a flag and a lone integer action have no axis of their own."""
+        if array.dtype.kind in _KINDS:
+            array = array.astype(array.dtype.newbyteorder("="), copy=False)
+        is_single = name in self.flags or name == self.roles.get("reward")
+        if name in self.roles.values() or name in self.flags:
+            if array.dtype.kind not in _KINDS or (is_single and prod(array.shape[1:]) != 1):
+                raise DataError(f"{name!r} must have {'one number' if is_single else 'numbers'} for each step. {_KEPT}")
+            if array.ndim and (is_single or (array.dtype.kind != "f" and array.shape[1:] == (1,))):
+                return array.reshape(-1)
+        return array
 
     def _count_rows(self) -> None:
         lengths = {name: len(array) for name, array in self.arrays.items() if array.ndim}
@@ -166,18 +180,15 @@ class Episode:
 
     def _typed(self, column: ColumnSpec, values: Array) -> Array:
         dtype, name = np.dtype(column.dtype), column.name
-        is_free = (
-            name in self._plain
-            or name in self.flags
-            or (name == self.roles.get("reward") and values.dtype.kind in "biu")
-        )
-        may_cast = is_free and (name in self.flags or _KINDS.get(values.dtype.kind, 9) <= _KINDS[dtype.kind])
-        with np.errstate(over="ignore"):
+        is_reward, is_plain = name == self.roles.get("reward"), name in self._plain
+        may_widen = is_plain and _KINDS.get(values.dtype.kind, 9) <= _KINDS[dtype.kind]
+        may_cast = may_widen or name in self.flags or (is_reward and (is_plain or values.dtype.kind in "biu"))
+        with np.errstate(over="ignore", invalid="ignore"):
             typed = values.astype(dtype, copy=False) if may_cast else values
         if typed.dtype != dtype or (dtype.kind != "f" and not np.array_equal(typed, values)):
             held = "text" if values.dtype.kind in "US" else values.dtype
             raise DataError(f"{name!r} is {held}, but the store has {dtype}. Convert it. {_KEPT}")
-        if name == self.roles.get("reward") and not (finite := np.isfinite(typed)).all():
+        if is_reward and not (finite := np.isfinite(typed)).all():
             raise DataError(f"The reward {name!r} is NaN or infinite at step {finite.argmin()}. {_KEPT}")
         return typed
 

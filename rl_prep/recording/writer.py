@@ -27,7 +27,7 @@ from rl_prep.disk.manifest import MANIFEST, RECORDING, Recording, StoreManifest,
 from rl_prep.disk.specs import Origin
 from rl_prep.disk.system import start_writing
 from rl_prep.disk.workspace import replacing
-from rl_prep.jobs.job import Job, check_output, locked, settle
+from rl_prep.jobs.job import Job, check_output, explaining, locked, settle
 from rl_prep.jobs.output import sync_folders
 from rl_prep.recording.episode import Episode, Rows
 
@@ -76,7 +76,7 @@ class Writer:
         self._place = self.path.absolute()  # the working folder may change
         check_output(self.path, [])
         settle(self.path)
-        with ExitStack() as stack:
+        with explaining(self.path), ExitStack() as stack:
             stack.enter_context(locked(job := Job(self._place, "", "record")))
             if job.has_work:
                 raise FolderError(f"{self.path} holds unfinished work. Run the command that was writing it again.")

@@ -62,3 +62,22 @@ def test_a_state_of_streams_resumes():
     loader = Loader(FOLDER / "critics/hops", 2, order="streams", infinite=True, dtype="uint8")
     loader.load_state_dict(CRITICS["state"])
     assert_hold(islice(loader, 4), CRITICS["after_state"])
+
+
+RECORDINGS = torch.load(FOLDER / "recordings/expected.pt", weights_only=True)
+
+
+@pytest.mark.parametrize("name", sorted(RECORDINGS["folders"]))
+def test_recorded_stores_and_what_was_made_on_their_earlier_states(name):
+    run("verify", path := FOLDER / "recordings" / name)
+    run("inspect", path)
+    recipe = None if name in ("before", "chosen") else Windows(1, keep=["task"])
+    assert_hold([everything(path, recipe)], RECORDINGS["folders"][name])
+
+
+def test_a_refreshed_state_resumes_and_the_split_holds(tmp_path):
+    loader = Loader(FOLDER / "recordings/chosen", 4, infinite=True, recent=15)
+    loader.load_state_dict(RECORDINGS["state"])
+    assert_hold(islice(loader, 4), RECORDINGS["after_state"])
+    dataset = build(FOLDER / "recordings/recorded", tmp_path / "set", Windows(), val=0.3)
+    assert everything(dataset, split="val")["episode"].unique().tolist() == RECORDINGS["val"]

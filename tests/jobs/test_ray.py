@@ -130,3 +130,25 @@ def test_a_private_instance_stays_on_loopback_and_its_tasks_have_the_users_home(
 def test_without_the_extra_the_error_says_how_to_install_it(store, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     assert 'pip install ".[ray]"' in run("shard", store, "-o", tmp_path / "out", "--engine", "ray", code=1).output
+
+
+# Handing out tasks adds an episode, so the workers open a store that has grown since the command began.
+GROWING = """
+import numpy as np, rl_prep
+from rl_prep.jobs.ray_engine import Ray
+
+def add():
+    with rl_prep.Writer("store") as writer:
+        writer.add({"image": np.zeros((4, 8, 8, 3), np.uint8), "action": [1, 2, 3]})
+
+run, Ray.map = Ray.map, lambda *own: (add(), run(*own))[1]
+add()
+for command, options in (("derive", {"name": "x", "function": lambda b: b["step"]}), ("shard", {"compact": True})):
+    made = getattr(rl_prep, command)("store", command, engine="ray", workers=1, **options)
+    print(len(rl_prep.EpisodeDataset(made)))
+"""
+
+
+def test_two_private_instances_in_turn_read_a_store_as_it_was(tmp_path):
+    result = subprocess.run([sys.executable, "-c", GROWING], cwd=tmp_path, capture_output=True, text=True, timeout=200)
+    assert [line for line in result.stdout.splitlines() if line.isdigit()] == ["4", "8"], result.stderr

@@ -41,6 +41,15 @@ def test_a_recorded_store_equals_a_fetched_one(tmp_path_factory, count, fetched,
     assert rl_prep.verify(grown) >= 7
 
 
+def test_odd_shapes_and_types_are_read_as_fetch_reads_them(tmp_path):
+    episode = {"obs": np.arange(12, dtype=">f4").reshape(6, 2), "act": np.arange(5)[:, None], "rew": np.ones((5, 1))}
+    episode |= {"terminated": np.float32(np.arange(5) == 4)[:, None], "seed": 7, "extra": {"force": np.ones((5, 1))}}
+    with Writer(tmp_path / "recorded") as writer:
+        writer.add(episode)
+    recipe = Transitions(keep=["seed", "force"])
+    assert_same(everything(tmp_path / "recorded", recipe), everything(fetch([episode], tmp_path / "fetched"), recipe))
+
+
 def test_every_command_takes_a_recorded_store(tmp_path):
     store, expected = record(tmp_path / "store", range(6)), everything(tmp_path / "store")
     assert "episodes: 6, with 28 rows" in run("inspect", store).output
@@ -124,6 +133,7 @@ GOOD = arrays(numbered(1))
         ({"image": GOOD["image"][:, :8]}, {}, "has the shape 3x8x32, but in the store 3x16x32"),
         ({"image": GOOD["image"] / 255}, {}, "not uint8"),
         ({"rewards": np.array([0, np.nan, 0, 0])}, {}, "NaN or infinite at step 1"),
+        ({"rewards": np.zeros((4, 2))}, {}, "one number for each step"),
         ({"rewards": np.zeros(5)}, {}, "'rewards' has 5 rows"),
         ({"terminations": np.array([0, 1, 0, 0], bool)}, {}, "Add one episode at a time"),
         ({}, {"terminal": True}, "goes against"),
@@ -167,6 +177,7 @@ def test_what_a_writer_cannot_open(store, tmp_path):
     dataset, copy = rl_prep.build(store, tmp_path / "set", Windows()), shutil.copytree(store, tmp_path / "copy")
     for path, options, message in (
         (tmp_path / "own", {}, "rl-prep did not write"),
+        (tmp_path / "own/notes.txt/store", {}, "Not a directory"),
         (dataset, {}, "cannot take episodes"),
         (copy, {"fps": 5}, "Leave out `fps`"),
     ):
