@@ -112,7 +112,8 @@ def _write_values(job: Job, engine: Engine, parent: Store, values: Values, first
     tasks, kept, parts = [], [], list(enumerate(values.parts))[first:]
     for number, part in parts:
         files = [(_file(at, number), output.dtype, output.shape) for at, output in enumerate(values.outputs)]
-        tasks.append(Task(f"000-{number:05d}", len(part.rows), partial(part.write, files), values.input_hash))
+        inputs = f"{values.input_hash} {part.rows.start}-{part.rows.stop}"
+        tasks.append(Task(f"000-{number:05d}", len(part.rows), partial(part.write, files), inputs))
         if job.is_kept(tasks[-1]):
             kept.append((part, [job.space.root / file for file, _, _ in files]))
     if job.has_work and not kept:

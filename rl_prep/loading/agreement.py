@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from rl_prep.core.errors import OptionError
-from rl_prep.disk.manifest import StoreManifest, digest
+from rl_prep.disk.journal import JOURNAL
+from rl_prep.disk.manifest import RECORDING, WORK, StoreManifest, digest
 from rl_prep.jobs.job import is_recorded_elsewhere
 from rl_prep.loading.source import Source
 
@@ -63,7 +64,8 @@ class Agreement:
         if (store := _shared_store()) is None:
             _refuse_race(source, rank)
             return source
-        if source.made.folder.journal or is_recorded_elsewhere(source.made.folder.path):
+        path = source.made.folder.path
+        if (path / JOURNAL).exists() or (path / WORK / RECORDING).exists():  # perhaps only since this rank opened it
             source = _at(
                 source, json.loads(store.compare_set(self._key(source, "opened"), "", json.dumps(source.states)))
             )

@@ -246,7 +246,8 @@ class Loader:
         if not (source := self._supply.source) or not isinstance(state, Mapping) or "data" not in state:
             return self._supply
         check_setting("recent", state.get("recent"), source.recent)
-        then = source.at(state.get("episodes", ["", ""]))
+        is_same = state["data"] == self._supply.fingerprint  # compact shards' states name no episodes either
+        then = source.at(state.get("episodes", source.states if is_same else ["", ""]))
         return self._supply.over(then) if then and then.states != source.states else self._supply
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

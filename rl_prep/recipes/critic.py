@@ -131,9 +131,9 @@ class Critic(Recipe):
     def check_chosen(self, episodes: EpisodeSet) -> None:
         if self.labels != "progress" or self.success is not None or not (flag := _success_flag(episodes)):
             return
-        test = _success_test(flag)
-        if not episodes.columns[flag].take(np.arange(episodes.rows)).any():  # as where the recorder never set it
-            warn(f"{flag!r} is never set, so every episode counts as a success. If some failed, add --success.")
+        test, is_ever_set = _success_test(flag), episodes.columns[flag].take(np.arange(episodes.rows)).any()
+        if not is_ever_set and episodes.episodes.terminal.mean() > 0.5:  # as in LeRobot's PushT demonstrations
+            warn(f"{flag!r} is never set, although the tasks end, so all count as successes. Else add --success.")
         elif failures := np.count_nonzero(reduced(episodes.episodes, episodes.columns[flag], "max") == 0):
             raise OptionError(
                 f"By {flag!r}, {failures:,} of {count(len(episodes.episodes), 'episode')} failed, and their progress "

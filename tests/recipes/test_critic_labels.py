@@ -12,7 +12,6 @@ from episodes import assert_resumes_on_other_ranks, assert_same, everything, ref
 from hypothesis import given
 from hypothesis import strategies as st
 from varied import EPISODES, LACKS, batch_of, dataset_of
-from writers import save_table
 
 from rl_prep import Critic, EpisodeDataset, Loader, RlPrepError, build, fetch, inspect, shard
 
@@ -161,11 +160,15 @@ def test_a_failure_never_reaches_one_unasked(worked, tmp_path):
         build(worked, tmp_path / "other", recipe, episodes=1)
 
 
-def test_a_flag_that_is_never_set_marks_no_failure(tmp_path, said):
-    rows = {"episode": [0] * 3, "state": [0.0, 1, 2], "next.success": [False] * 3}
-    store = fetch(save_table(tmp_path / "t.parquet", rows), tmp_path / "store")
-    assert everything(store, Critic(labels="progress", oversample=False))["labels"].tolist() == [0, 0.5, 1]
-    assert "'next.success' is never set" in said()
+def test_a_flag_that_is_never_set_marks_no_failure_where_the_tasks_end(tmp_path, said):
+    def labels(terminated):
+        episode = {"state": [0.0, 1, 2], "action": [1, 1], "next.success": [False] * 2, "terminated": terminated}
+        store = fetch([episode], tmp_path / "store", overwrite=True)
+        return everything(store, Critic(labels="progress", oversample=False))["labels"].tolist()
+
+    assert labels(True) == [0, 0.5, 1] and "'next.success' is never set" in said()
+    with pytest.raises(RlPrepError, match="1 of 1 episode failed"):
+        labels(False)
 
 
 @pytest.mark.parametrize(

@@ -364,3 +364,37 @@ def test_a_merge_that_grows_in_place_is_taken_in_too(tmp_path):
     assert loader.refresh() == 4 and val_ids(build(tmp_path / "all", dataset, Windows(0), val=0.25))[:2] == held
     assert_same(loader.dataset[:], everything(dataset))
     assert read_off(loader.dataset[-1]["pixel_values"][0])[0] >= 10
+
+
+def test_an_interrupted_overwrite_of_an_extended_store_keeps_no_file_of_other_rows(tmp_path):
+    def place(batch):
+        if (tmp_path / "stop").exists() and batch["episode"].max() > 12:
+            raise ValueError("stop")
+        return batch["episode"] * 100 + batch["step"]
+
+    store, options = tmp_path / "store", {"name": "place", "function": place, "batch_size": 2}
+    for ids in (range(1), range(1, 16)):
+        derive(record(store, ids), tmp_path / "out", **options)
+    (tmp_path / "stop").touch()
+    with pytest.raises(RlPrepError, match="Finished work is kept"):
+        derive(store, tmp_path / "out", overwrite=True, **options)
+    (tmp_path / "stop").unlink()
+    table = EpisodeDataset(derive(store, tmp_path / "out", **options)).table("episode", "step", "place")
+    assert np.array_equal(table["place"], table["episode"] * 100 + table["step"])
+
+
+def test_a_critics_weights_go_with_its_rows(tmp_path):
+    data = EpisodeDataset(store := record(tmp_path / "store", range(4)), Critic(oversample=False))
+    loader = Loader(data, weights=np.arange(1.0, len(data) + 1), recent=rows_of([3, 4]))
+    record(store, [4]), loader.refresh()
+    kept = list(range(rows_of(range(3)) + 1, len(data) + 1))
+    assert loader.state_dict()["weights"].tolist() == kept + [len(data)] * rows_of([4])
+
+
+def test_a_grown_store_and_its_compact_shards_are_the_same_data(tmp_path):
+    store = record(fetch((arrays(numbered(id)) for id in range(2)), tmp_path / "store"), [2])
+    loaders = [Loader(folder, 4) for folder in (store, shard(store, tmp_path / "compact", compact=True))]
+    for one, other in (loaders, loaders[::-1]):
+        next(batches := iter(one))
+        other.load_state_dict(one.state_dict())
+        assert as_lists(batches) == as_lists(other)
