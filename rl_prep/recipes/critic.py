@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from math import prod
-from os.path import commonpath
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -37,6 +36,12 @@ def _parse_targets(value: Any) -> str | tuple[str, ...]:
     if not targets:
         raise ValueError(value)
     return str(targets[0]) if len(targets) == 1 else tuple(targets)
+
+
+def _shared_words(targets: Sequence[str]) -> str:
+    """The whole words that all begin with, such as `achievement_`."""
+    starts = [targets[0][: mark.end()] for mark in re.finditer("[_./]", targets[0])]
+    return max((start for start in starts if all(name.startswith(start) for name in targets)), key=len, default="")
 
 
 @dataclass(frozen=True)
@@ -160,7 +165,7 @@ class Critic(Recipe):
         if not (labels := sample["labels"]).ndim:
             return signals(sample)
         largest = [at for at in np.argsort(-np.abs(labels), kind="stable")[:_MOST_CAPTIONS] if labels[at]]
-        shared = re.sub(r"[^_./]*$", "", commonpath(self.label_names))  # a caption is only as wide as its frame
+        shared = _shared_words(self.label_names)  # a caption is only as wide as its frame
         lines = [f"{self.label_names[at].removeprefix(shared)} {numbers(labels[at])}" for at in largest]
         return lines or ["all labels 0"]
 

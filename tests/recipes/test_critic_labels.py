@@ -94,6 +94,23 @@ def test_several_targets_are_each_one_alone(targets, names, labels):
     assert data.label_names == tuple(names) and torch.equal(data[:]["labels"], torch.stack(alone, 1))
 
 
+@pytest.mark.parametrize(
+    ("names", "captions"),
+    [
+        (["achievement_collect_wood", "achievement_collect_water"], ["water 2", "wood 1"]),
+        (["info.won", "info.lost"], ["lost 2", "won 1"]),
+        (["log/a_won", "log/a_lost"], ["lost 2", "won 1"]),
+        (["wood", "water"], ["water 2", "wood 1"]),
+        (["/won", "lost"], ["lost 2", "/won 1"]),
+    ],
+)
+def test_captions_leave_out_the_words_that_all_targets_begin_with(tmp_path, names, captions):
+    episode = {names[0]: np.full(4, 1.0), names[1]: np.full(4, 2.0), "state": np.arange(4.0), "action": np.ones(3, int)}
+    data = EpisodeDataset(fetch([episode], tmp_path / "store"), Critic(target=names, labels="value"))
+    (card,) = data.recipe.cards({key: value.numpy() for key, value in data[0].items()})
+    assert card.panels[0].caption == captions
+
+
 def test_a_value_is_the_rows_own(worked):
     assert everything(worked, Critic(target="value", labels="value"))["labels"].tolist() == [0, 1, 3, 6, 2, 2, 1]
     batch = everything(worked, Critic(target=["value", "reward"], labels="value"))
