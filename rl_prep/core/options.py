@@ -55,10 +55,7 @@ class Rule:
         if self.kind is float:
             return number(label, value, self.low, self.high)
         if self.kind is list:
-            names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
-            if not all(isinstance(item, str) for item in names):
-                raise OptionError(f"{label} takes names, not {value!r}.")
-            return tuple(dict.fromkeys(names))
+            return as_names(label, value)
         if self.choices:
             return choice(label, value, self.choices)
         if not isinstance(value, self.kind):
@@ -145,6 +142,14 @@ def choice(label: str, value: Any, choices: Iterable[str]) -> str:
     if not isinstance(value, str) or value not in tuple(choices):
         raise OptionError(f"{label} must be one of {listing(choices)}, not {value!r}.")
     return str(value)
+
+
+def as_names(label: str, value: Any) -> tuple[str, ...]:
+    """One name or several, each once."""
+    names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(item, str) for item in names):
+        raise OptionError(f"{label} takes names, not {value!r}.")
+    return tuple(dict.fromkeys(names))
 
 
 def as_path(label: str, value: Any) -> Path:

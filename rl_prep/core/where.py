@@ -28,9 +28,9 @@ class _Test:
     """SUBJECT OP VALUE, as given to the option `flag`."""
 
     def __init__(self, chosen: EpisodeSet, text: str, flag: str, subject: str, form: str) -> None:
-        self._set, self._flag, self._label, self._form = chosen, flag, f"{flag} {text!r}", form
+        self._set, self._flag, self.label, self._form = chosen, flag, f"{flag} {text!r}", form
         if not (parts := re.fullmatch(rf"\s*{subject}{_COMPARISON}", text, re.DOTALL)):
-            raise OptionError(f"Cannot read {self._label}. {form}")
+            raise OptionError(f"Cannot read {self.label}. {form}")
         self._parts = parts
 
     def _column(self, spelling: str | None) -> tuple[Stream, int | None]:
@@ -50,7 +50,7 @@ class _Test:
 
     def _codes(self, column: Stream, text: str, is_amount: bool) -> list[int]:
         if not column.texts or is_amount or self._parts["operator"][0] in "<>":
-            raise OptionError(f"{self._label} compares with text, which takes == or != and a column of text.")
+            raise OptionError(f"{self.label} compares with text, which takes == or != and a column of text.")
         if text not in column.texts:
             known = listing(map(repr, column.texts), 20)
             raise OptionError(f"{column.name!r} has no text {text!r}. It has: {known}.")
@@ -62,7 +62,7 @@ class _Test:
             with suppress(ValueError):
                 if not isnan(value := kind(word)):
                     return value
-        raise OptionError(f"{self._label} does not end in a number, true, false or quoted text. {self._form}")
+        raise OptionError(f"{self.label} does not end in a number, true, false or quoted text. {self._form}")
 
     def _compare(
         self, values: Array, column: Stream | None, slack: Array | float = 0, is_amount: bool = False
@@ -87,7 +87,7 @@ class EpisodeTest(_Test):
         if self._parts["column"] and self._fact in REDUCTIONS:
             self.column, self._component = self._column(f"{self._fact}({{}})" * (self._fact in ("first", "last")))
         elif self._parts["column"] or self._fact not in ("length", "terminal", "return"):
-            raise OptionError(f"{self._label} names no fact. {form}")
+            raise OptionError(f"{self.label} names no fact. {form}")
 
     def _facts(self) -> tuple[Array, Array | float]:
         """Each episode's fact, and how far rounding may have moved it."""
@@ -98,7 +98,7 @@ class EpisodeTest(_Test):
         if self._fact != "return":
             return episodes.lengths if self._fact == "length" else episodes.terminal, 0
         if (found := returns(chosen)) is None:
-            raise OptionError(f"{self._label} needs rewards, and the store has none. Use sum(COLUMN).")
+            raise OptionError(f"{self.label} needs rewards, and the store has none. Use sum(COLUMN).")
         return found, rounding(episodes, chosen.columns[chosen.roles["reward"]], "sum")
 
     def holds(self) -> Array:
@@ -117,7 +117,7 @@ class RowTest(_Test):
         self.name, self._own, self._component = self._parts["column"], None, None
         is_fact = re.fullmatch(rf"length|return|({'|'.join(REDUCTIONS)})\s*\(.*\)", self.name)
         if is_fact and self.name not in chosen.columns:
-            raise OptionError(f"{self._label} is a test of whole episodes. Give it to --where instead.")
+            raise OptionError(f"{self.label} is a test of whole episodes. Give it to --where instead.")
         if self.name not in ("episode", "step"):
             self._own, self._component = self._column("{}")
             self.name = self._own.name

@@ -42,17 +42,18 @@ def derive(store: StrPath, out: StrPath, **options: Any) -> Path:
         ask_alignment(store, out, parent.chosen.episodes, chosen)
     settle(out)
     found = None if chosen.overwrite else earlier_output(out, parent, chosen)
+    kept = kept_in(found)
     with checked_reading(), ExitStack() as stack:
         if chosen.source == "advantage":
             with explaining(out):
-                values = advantage(parent.chosen, chosen, kept_in(found))
+                values = advantage(parent.chosen, chosen, kept)
         elif chosen.source == "table":
             from rl_prep.deriving.tables import from_table
 
             with explaining(out):
-                values = from_table(parent.chosen, chosen, out, kept_in(found))
+                values = from_table(parent.chosen, chosen, out, kept)
         else:
-            values = stack.enter_context(Computed(store, parent.contents, chosen, kept_in(found)).values())
+            values = stack.enter_context(Computed(store, parent.contents, chosen, kept).values())
         if chosen.role:
             check_reward(values)
         _check_names(parent, [output.name for output in values.outputs], chosen)

@@ -19,6 +19,8 @@ import numpy as np
 import torch
 import xxhash
 
+from rl_prep.core.arrays import as_bytes
+
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
@@ -84,7 +86,7 @@ def _parts(value: Any) -> list[Any]:
                 return [str(value.dtype), *value.shape, xxhash.xxh3_128_digest(flat.numpy().data)]
             return [repr(value)]
         case np.ndarray() if not value.dtype.hasobject:
-            data = np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
+            data = as_bytes(value)
             return [str(value.dtype), *value.shape, xxhash.xxh3_128_digest(data)]
         case torch.nn.Module():
             own = {name: part for name, part in vars(value).items() if name != "training"}

@@ -41,12 +41,9 @@ def earlier_output(out: Path, parent: Store, options: DeriveOptions) -> StoreMan
     if then is None:
         return None
     ids, own = then.set.episodes.ids, Selection.of(Folder(out))
-    is_all = parent.selection.kept is not None and own.kept is None and np.isin(ids, parent.selection.kept).all()
-    return (
-        found
-        if replace(own, kept=ids if is_all else own.kept).within(ids).key == parent.selection.within(ids).key
-        else None
-    )
+    if parent.selection.kept is not None and own.kept is None and np.isin(ids, parent.selection.kept).all():
+        own = replace(own, kept=ids)
+    return found if own.within(ids).key == parent.selection.within(ids).key else None
 
 
 def kept_in(found: StoreManifest | None) -> Kept:
@@ -95,7 +92,8 @@ def check_finished(out: Path, manifest: StoreManifest, values: Values, episodes:
     ]
     if forms[0] != forms[1]:
         raise _refusal(out, "in their name, type or shape")
-    columns = [Column(Folder(out), spec) for spec in specs]
+    folder = Folder(out)
+    columns = [Column(folder, spec) for spec in specs]
     parts = values.parts[: len(specs[0].files)]
     kept = [(part, lambda rows: [own.to_carrier(own.take(rows)) for own in columns]) for part in parts]
     is_same = manifest.options.get(INPUT_HASH) == values.input_hash

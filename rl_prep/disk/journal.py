@@ -34,7 +34,7 @@ CHECK_BYTES = 8
 
 def entry_type(store: StoreSpec) -> np.dtype[Any]:
     """`text_bytes` and the `hashes` are of the segment's files so far, and `check` is of the whole journal up to it."""
-    hashes = len(store.columns) + len(store.cameras) + 1
+    hashes = len(store.names) + 1
     numbers = [(name, "<i8") for name in ("rows", "segment", "num_actions", "text_bytes")]
     return np.dtype(
         [*numbers, ("terminal", "?"), ("has_filler", "?"), ("hashes", "u1", (hashes, 16)), ("check", "<u8")]
@@ -43,7 +43,7 @@ def entry_type(store: StoreSpec) -> np.dtype[Any]:
 
 def segment_files(store: StoreSpec, segment: int) -> list[str]:
     """In the order of an entry's hashes."""
-    streams = range(len(store.columns) + len(store.cameras))
+    streams = range(len(store.names))
     return [f"{FOLDER}/{segment:05d}/{name}" for name in (*(f"{at:03d}{ROWS_SUFFIX}" for at in streams), "texts")]
 
 
@@ -58,8 +58,7 @@ def row_bytes(store: StoreSpec) -> list[int]:
 
 def check_seed(store: StoreSpec) -> int:
     """It ties the journal to the fetched episodes, and to the streams' names."""
-    names = [column.name for column in store.columns] + [camera.name for camera in store.cameras]
-    return xxhash.xxh3_64_intdigest(json.dumps([store.fingerprint, names]).encode())
+    return xxhash.xxh3_64_intdigest(json.dumps([store.fingerprint, store.names]).encode())
 
 
 def recorded_in(contents: str) -> int:

@@ -148,6 +148,11 @@ class StoreSpec(Counts, kw_only=True):
     evidence: str | None = None  # the alignment that the data clearly shows, if it does
 
     @property
+    def names(self) -> list[str]:
+        """Those of the columns, and then of the cameras."""
+        return [column.name for column in self.columns] + [camera.name for camera in self.cameras]
+
+    @property
     def counts(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in Counts.__struct_fields__}
 

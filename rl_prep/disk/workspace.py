@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import xxhash
 
-from rl_prep.core.arrays import Array
+from rl_prep.core.arrays import Array, as_bytes
 from rl_prep.core.tasks import tick, waiting_for_disk
 from rl_prep.disk.manifest import FileEntry, Listing
 from rl_prep.disk.system import forget_written, start_writing
@@ -28,7 +28,7 @@ class Writer:
 
     def write(self, data: bytes | Array) -> None:
         tick()
-        flat = data if isinstance(data, bytes) else np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
+        flat = data if isinstance(data, bytes) else as_bytes(data)
         self.hash.update(flat)
         self._file.write(flat)
         self.size += len(flat)

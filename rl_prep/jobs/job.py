@@ -35,7 +35,7 @@ from rl_prep.disk.workspace import SCRATCH, Workspace, replacing
 from rl_prep.jobs.engine import Engine
 from rl_prep.jobs.output import check_command, command_of, replace_files, sync_folders
 
-_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _ANY_JOB = "unanswered"  # an answer changes the options, so then only each task's own `inputs` say what is kept
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP)
 
@@ -271,8 +271,9 @@ def explaining(out: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        remedy = "Make room, then run" if error.errno in _FULL else "Put that right, then run"
-        cause = "The disk is full" if error.errno in _FULL else f"{error.strerror or error} ({error.filename or out})"
+        is_full = error.errno in DISK_FULL
+        remedy = "Make room, then run" if is_full else "Put that right, then run"
+        cause = "The disk is full" if is_full else f"{error.strerror or error} ({error.filename or out})"
         raise FolderError(
             f"{cause}: cannot finish {out}. {remedy} the same command; it keeps the finished files."
         ) from error

@@ -1,17 +1,13 @@
-"""The map-style dataset, and how its batches pass whole through a DataLoader."""
+"""The map-style dataset."""
 
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import cached_property, partial
-from itertools import chain
 from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
-from torch.utils.data import default_collate
-from torch.utils.data._utils.collate import default_collate_fn_map  # torch documents this as the way to extend it
 
 from rl_prep.batches.cropping import Cropping
 from rl_prep.core.arrays import Array
@@ -19,11 +15,12 @@ from rl_prep.core.draws import Draws
 from rl_prep.core.errors import FolderError, OptionError
 from rl_prep.core.ids import Ids
 from rl_prep.core.messages import count, listing, shape_text
-from rl_prep.core.options import Rule, StrPath, parse_resize, whole
+from rl_prep.core.options import StrPath, as_names, parse_resize, whole
 from rl_prep.core.plans import convert
 from rl_prep.core.progress import quiet, warn
 from rl_prep.disk.manifest import CompactManifest, StoreManifest, array_digest
 from rl_prep.loading.batcher import Batch, Batcher, TorchNormalizer, remembered_cropping
+from rl_prep.loading.collation import as_samples
 from rl_prep.loading.epoch import NumberInEpoch, SharedEpoch, is_forwarded
 from rl_prep.loading.source import Source
 from rl_prep.recipes.base import Recipe
@@ -69,7 +66,7 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
         is_again, states = "_reopen" in vars(self), vars(self).get("_store_states")
         dataset = open_dataset(path, self._seed, (states or [""])[0] if is_again else None)
         dataset = dataset if recipe is None else dataset.with_recipe(recipe)
-        chosen, rows = Choice(episodes=episodes, exclude=exclude, where=where), Rule("", list).check("rows", rows or ())
+        chosen, rows = Choice(episodes=episodes, exclude=exclude, where=where), as_names("--rows", rows or ())
         defaults = dataset.batches
         normalizer = TorchNormalizer.of(normalize or defaults.normalize, dtype or defaults.dtype)
         size = None if resize is None else parse_resize(resize)
@@ -148,7 +145,7 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
 
     def table(self, *columns: str) -> dict[str, Array]:
         """A value for each sample, without decoding a frame: `index`, `episode`, `step`, `labels` or a column's."""
-        names = Rule("", list).check("columns", columns or ("episode", "step"))
+        names = as_names("--columns", columns or ("episode", "step"))
         return self._batcher.samples.table(names, Draws(self._seed, self.__named_epoch(), np.empty(0)))
 
     def select(self, indices: slice | Sequence[int] | Array | torch.Tensor) -> Self:
@@ -233,7 +230,7 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
         ):
             return [self[index] for index in indices]
         batch = self._batch(np.asarray(indices), indices[0])
-        return _as_samples(batch | {key: batch[key].clone() for key in self._batcher.aliases if key in batch})
+        return as_samples(batch | {key: batch[key].clone() for key in self._batcher.aliases if key in batch})
 
     def _batch(self, numbers: Array, first: object = None) -> Batch:
         numbers, batcher = _checked(numbers, len(self._batcher.samples)), self._batcher
@@ -330,35 +327,3 @@ def overrides_getitem(data: EpisodeDataset) -> bool:
 def batcher_of(data: EpisodeDataset) -> Batcher:
     """For the loader. A public attribute could clash with those of users' subclasses."""
     return data._batcher
-
-
-class _FirstSample(dict[str, torch.Tensor]):
-    """The default collation goes by the type of the first sample."""
-
-    batch: Batch
-    views: list[torch.Tensor]  # of all the samples, as they were handed out
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
-
-
-def _as_samples(batch: Batch) -> list[Batch]:
-    """Real dicts of views, so any `collate_fn` works. torch's default takes the batch behind them, uncopied."""
-    rows = list(zip(*(part if isinstance(part, list) else part.unbind() for part in batch.values()), strict=True))
-    samples = [dict(zip(batch, row, strict=False)) for row in rows]
-    if samples:
-        first = samples[0] = _FirstSample(samples[0])
-        first.batch, first.views = batch, list(chain.from_iterable(rows))
-    return samples
-
-
-def _collate(samples: Sequence[Any], **_: Any) -> Any:
-    first = samples[0]
-    views = [view for sample in samples for view in sample.values()]
-    untouched = list(first) == list(first.batch) and len(views) == len(first.views)
-    if untouched and all(map(operator.is_, views, first.views)):
-        return dict(first.batch)
-    return default_collate([dict(sample) for sample in samples])
-
-
-default_collate_fn_map[_FirstSample] = _collate

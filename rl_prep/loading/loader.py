@@ -22,7 +22,16 @@ from rl_prep.loading.dataset import EpisodeDataset
 from rl_prep.loading.device import Mover, checked_device, own_device
 from rl_prep.loading.drawing import Drawing
 from rl_prep.loading.iteration import Iteration, Setup, Transform, accelerate_processes
-from rl_prep.loading.schedule import Place, Ranks, Schedule, check_setting, check_state, local_ranks, make_state
+from rl_prep.loading.schedule import (
+    Place,
+    Ranks,
+    Schedule,
+    check_setting,
+    check_state,
+    has_process_group,
+    local_ranks,
+    make_state,
+)
 from rl_prep.loading.supply import Supply, open_supply
 
 _MOST_WORKERS, _MOST_DECODERS = 8, 16  # copying is bound by memory sooner than decoding is
@@ -157,7 +166,7 @@ class Loader:
             "drop_last": self._drop_last,
             "sample_by": supply.sample_by,
             **supply.order_settings,
-            **({"recent": supply.source.recent} if supply.source and supply.source.recent else {}),
+            **({"recent": recent} if (recent := supply.movable and supply.movable.source.recent) else {}),
         }
 
     def __len__(self) -> int:
@@ -192,7 +201,7 @@ class Loader:
         if supply is self._supply:
             return
         supply.check(self._schedule(0, self._world_size(), supply))
-        before, after = (own.source and own.source.made.measures for own in (self._supply, supply))
+        before, after = (own.movable and own.movable.source.made.measures for own in (self._supply, supply))
         if before and after and before is not after and digest(before.scaling) != digest(after.scaling):
             warn(
                 "The batches are now scaled as when the run first opened the store, which has grown since. Take the "
@@ -203,10 +212,9 @@ class Loader:
 
     def _agree(self, starts: bool = False) -> None:
         """Ranks open a store that is being recorded at different moments."""
-        can_ask = starts or (torch.distributed.is_available() and torch.distributed.is_initialized())
-        if can_ask and self._ranks.count > 1 and (source := self._supply.source):
-            agreed = self._agreement.opened(source, self._ranks.own)
-            self._take(self._supply if agreed is source else self._supply.over(agreed))
+        if (starts or has_process_group()) and self._ranks.count > 1 and (supply := self._supply.movable):
+            agreed = self._agreement.opened(supply.source, self._ranks.own)
+            self._take(supply if agreed is supply.source else supply.over(agreed))
 
     def refresh(self) -> int:
         """Take in the episodes that the store has gained, from the next batch on, and begin a new epoch.
@@ -214,12 +222,13 @@ class Loader:
         Returns how many it has gained. With none, nothing changes. Call it on every rank at the same step.
         """
         self._agree()
-        source = self._supply.source
-        if not source or isinstance(source.whole.store.folder.manifest, CompactManifest):
+        supply = self._supply.movable
+        if not supply or isinstance(supply.source.whole.store.folder.manifest, CompactManifest):
             raise OptionError("Shards and selections have fixed samples. To refresh, load a store or a dataset.")
+        source = supply.source
         later = self._agreement.refreshed(source, self._ranks.now()[0]) if self._ranks.count > 1 else source.refreshed()
         if gained := later.whole.store.spec.episodes - source.whole.store.spec.episodes:
-            self._take(self._supply.over(later))
+            self._take(supply.over(later))
             self._place.begin_anew()
         return gained
 
@@ -236,19 +245,21 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """Counts the batches handed over, not those prefetched. It is the same on every rank."""
         self._agree()
-        settings, source = self._settings(self._world_size(), self._supply), self._supply.source
+        settings = self._settings(self._world_size(), self._supply)
+        source = self._supply.movable and self._supply.movable.source
         if source and (source.whole.store.pointers or source.whole.store.folder.journal):  # else it never grew
             settings["episodes"] = list(source.states)
         return make_state(settings, self._supply.current_weights, epoch=self._place.epoch, batch=self._place.batch)
 
     def _as_saved(self, state: Mapping[str, Any]) -> Supply:
         """Over the episodes that a state had, where the store has grown since."""
-        if not (source := self._supply.source) or not isinstance(state, Mapping) or "data" not in state:
+        if not (supply := self._supply.movable) or not isinstance(state, Mapping) or "data" not in state:
             return self._supply
+        source = supply.source
         check_setting("recent", state.get("recent"), source.recent)
         is_same = state["data"] == self._supply.fingerprint  # compact shards' states name no episodes either
         then = source.at(state.get("episodes", source.states if is_same else ["", ""]))
-        return self._supply.over(then) if then and then.states != source.states else self._supply
+        return supply.over(then) if then and then.states != source.states else supply
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         world_size = self._ranks.count

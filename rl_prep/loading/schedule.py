@@ -19,8 +19,12 @@ _VERSION = 1  # of a saved state
 _MOST_LOOKS = 8  # more iterations of one batch in a row are the run's own steps
 
 
+def has_process_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def _found() -> tuple[int, int] | None:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if has_process_group():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     return (int(rank), int(world_size)) if rank.isdecimal() and world_size.isdecimal() else None

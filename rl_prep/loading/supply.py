@@ -68,13 +68,9 @@ class Supply(ABC):
         return {}
 
     @property
-    def source(self) -> Source | None:
-        """None where it cannot move to another state of its store."""
+    def movable(self) -> "_Samples | None":
+        """Itself, if it can move to another state of its store."""
         return None
-
-    def over(self, source: Source) -> "Supply":
-        """The same order over other episodes. The samples that stay keep their weights."""
-        raise NotImplementedError
 
     def check(self, schedule: Schedule) -> None:
         """Refuse what cannot be done with this many ranks."""
@@ -162,10 +158,15 @@ class _Samples(Supply):
         return self._caching.caches
 
     @property
-    def source(self) -> Source | None:
-        return source_of(self._data) if self._drawing and not is_selection(self._data) else None
+    def movable(self) -> "_Samples | None":
+        return self if self._drawing and not is_selection(self._data) else None
+
+    @property
+    def source(self) -> Source:
+        return source_of(self._data)
 
     def over(self, source: Source) -> "_Samples":
+        """The same order over other episodes. The samples that stay keep their weights."""
         assert self._drawing
         data, drawing = with_source(self._data, source), self._drawing
         if self._order.weights:
@@ -250,7 +251,7 @@ def _recent(data: EpisodeDataset, batch_size: int | None, drawing: Drawing, rows
     supply = _Samples(data, batch_size, drawing)
     if rows is None:
         return supply
-    if supply.source is None:
+    if not supply.movable:
         raise OptionError("A selection has fixed samples, so `recent` cannot apply. Leave out one or the other.")
     return supply.over(replace(supply.source, recent=whole("recent", rows, 1)))
 

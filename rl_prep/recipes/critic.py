@@ -16,7 +16,7 @@ from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.errors import OptionError
 from rl_prep.core.facts import reduced
 from rl_prep.core.messages import count, listing, shell_word
-from rl_prep.core.options import Rule, option
+from rl_prep.core.options import as_names, option
 from rl_prep.core.progress import warn
 from rl_prep.recipes.base import Decisions, Recipe
 from rl_prep.recipes.cards import Card, Panel, Sample, Table, at_slot, numbers, place, signals, slots_card, under
@@ -32,10 +32,10 @@ _MOST_CAPTIONS = 4
 
 
 def _parse_targets(value: Any) -> str | tuple[str, ...]:
-    targets = Rule("", list).check("target", value)
+    targets = as_names("--target", value)
     if not targets:
         raise ValueError(value)
-    return str(targets[0]) if len(targets) == 1 else tuple(targets)
+    return targets[0] if len(targets) == 1 else targets
 
 
 def _shared_words(targets: Sequence[str]) -> str:

@@ -118,7 +118,7 @@ class Numbering:
     def _place_keys(self, episodes: Array, rows: Array) -> dict[str, Array]:
         return {"episode": self.episodes.ids.take(episodes), "step": rows - self.episodes.origins.take(episodes)}
 
-    def _passed(self, tests: Sequence[str], places: Iterable[tuple[Array, Array]]) -> Array:
+    def _passed(self, tests: Sequence[RowTest], places: Iterable[tuple[Array, Array]]) -> Array:
         """Which of the rows pass all the tests. They come with their episodes, a part at a time."""
 
         def passes(test: RowTest, episodes: Array, rows: Array) -> Array:
@@ -127,14 +127,14 @@ class Numbering:
             found = self.value_rows(test.name, episodes, rows)
             return np.asarray(test.holds(self.set.columns[test.name].take(found)) & (found >= 0))
 
-        parsed, masks, counts = [RowTest(self.set, text) for text in tests], [], np.zeros(len(tests), np.int64)
+        masks, counts = [], np.zeros(len(tests), np.int64)
         for episodes, rows in places:
-            each = np.stack([passes(test, episodes.ravel(), rows.ravel()) for test in parsed])
+            each = np.stack([passes(test, episodes.ravel(), rows.ravel()) for test in tests])
             each = each.reshape(len(tests), len(rows), -1).min(2)  # a pair has two rows
             masks.append(each.all(0))
             counts += each.sum(1)
         if not (passed := np.concatenate(masks)).any():
-            found = ", ".join(f"--rows {text!r} holds for {n:,}" for text, n in zip(tests, counts, strict=True))
+            found = ", ".join(f"{test.label} holds for {n:,}" for test, n in zip(tests, counts, strict=True))
             raise OptionError(f"No sample of the {self._split} split is left of {len(passed):,}: {found}. Loosen it.")
         return passed
 
@@ -146,16 +146,18 @@ class Numbering:
 
     def rows_passing(self, tests: Sequence[str], rows: Array) -> Array:
         """For a recipe that tests its rows itself."""
-        parts = (rows.take(part) for part in self._parts(len(rows), (RowTest(self.set, text).name for text in tests)))
-        return self._passed(tests, ((self.episodes.stops.searchsorted(part, "right"), part) for part in parts))
+        parsed = [RowTest(self.set, text) for text in tests]
+        parts = (rows.take(part) for part in self._parts(len(rows), (test.name for test in parsed)))
+        return self._passed(parsed, ((self.episodes.stops.searchsorted(part, "right"), part) for part in parts))
 
     def passing(self, tests: Sequence[str]) -> Self:
         if not tests:
             return self
         if self.is_redrawn:
             raise OptionError("These samples are drawn afresh each epoch, so give --rows to their recipe instead.")
-        parts = self._parts(len(self), (RowTest(self.set, text).name for text in tests))
-        return self.only(np.flatnonzero(self._passed(tests, (self._placed(part, _FIRST)[1:] for part in parts))))
+        parsed = [RowTest(self.set, text) for text in tests]
+        parts = self._parts(len(self), (test.name for test in parsed))
+        return self.only(np.flatnonzero(self._passed(parsed, (self._placed(part, _FIRST)[1:] for part in parts))))
 
     def table(self, names: Sequence[str], draws: Draws = _FIRST, option: str = "table()") -> dict[str, Array]:
         """A value for each sample: a key that says which it is, its `labels`, or a column's before scaling."""

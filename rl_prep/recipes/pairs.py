@@ -148,7 +148,7 @@ class PairSamples(Samples):
 
         keys, labels = self._windows.plan_ending_at(episodes.ravel(), rows.ravel()).keys, self.own_labels(index, rows)
         assert labels is not None
-        return Plan(convert(keys, paired, {"input_ids": "actions"}) | {"labels": labels})
+        return Plan(convert(keys, paired, Pairs.aliases) | {"labels": labels})
 
 
 class DrawnPairs(PairSamples):

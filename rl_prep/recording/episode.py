@@ -73,7 +73,7 @@ class Episode:
             raise OptionError(f"An episode is a dict of arrays, not {values!r:.60}.")
         self.arrays, self._plain = dict(named_arrays(values, "The episode")), set(_plain_names(values))
         if store:  # Minari and robomimic keep the parts of an observation under their own keys
-            known = {stream.name for stream in store.columns} | {camera.name for camera in store.cameras}
+            known = set(store.names)
             short = dict(zip(self.arrays, short_names(self.arrays), strict=False))
             self.arrays = {short[name] if short[name] in known else name: own for name, own in self.arrays.items()}
         usual = {role: own[0] for role, own in usual_roles(self.arrays).items()}
@@ -167,7 +167,7 @@ class Episode:
 
     def _check_names(self, store: StoreSpec, flags: Mapping[str, str]) -> None:
         """End flags only say how the episode ends, so either side may lack them."""
-        known = [column.name for column in store.columns] + [camera.name for camera in store.cameras]
+        known = store.names
         missing = [name for name in known if name not in self.arrays and name not in flags]
         extra = [name for name in self.arrays if name not in known and name not in self.flags]
         if missing or extra:

@@ -1,6 +1,5 @@
 """`Writer`: adding episodes to a store, so that a kill or a full disk loses only the one under way."""
 
-import errno
 import json
 import os
 import shutil
@@ -16,7 +15,7 @@ import msgspec
 import numpy as np
 import xxhash
 
-from rl_prep.core.arrays import Array
+from rl_prep.core.arrays import as_bytes
 from rl_prep.core.errors import FolderError, OptionError
 from rl_prep.core.messages import count
 from rl_prep.core.options import StrPath, as_path, number
@@ -27,7 +26,7 @@ from rl_prep.disk.manifest import MANIFEST, RECORDING, Recording, StoreManifest,
 from rl_prep.disk.specs import Origin
 from rl_prep.disk.system import start_writing
 from rl_prep.disk.workspace import replacing
-from rl_prep.jobs.job import Job, check_output, explaining, locked, settle
+from rl_prep.jobs.job import DISK_FULL, Job, check_output, explaining, locked, settle
 from rl_prep.jobs.output import sync_folders
 from rl_prep.recording.episode import Episode, Rows
 
@@ -46,10 +45,6 @@ class _Tail:
     def after(self, data: Any) -> "_Tail":
         (state := self.state.copy()).update(data)
         return _Tail(self.name, self.size + len(data), state)
-
-
-def _as_bytes(array: Array) -> Any:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def _append(path: Path, parts: list[tuple[_Tail, Any]]) -> None:
@@ -111,7 +106,7 @@ class Writer:
             self._tails.append(_Tail(name, entry.size, hash_state(self._place / name, entry.size)))
             if self._tails[-1].state.hexdigest() != entry.hash:
                 raise FolderError(f"{self.path} is damaged: {name} has changed. Restore it from a copy.")
-        self._journal = self._empty_journal(journal.manifest).after(_as_bytes(journal.entries))
+        self._journal = self._empty_journal(journal.manifest).after(as_bytes(journal.entries))
 
     @staticmethod
     def _empty_journal(manifest: StoreManifest) -> _Tail:
@@ -135,8 +130,7 @@ class Writer:
     @property
     def names(self) -> list[str] | None:
         """Those of the store's columns and cameras. None before its first episode."""
-        store = self._manifest and self._manifest.store
-        return [own.name for own in store.columns] + [own.name for own in store.cameras] if store else None
+        return self._manifest.store.names if self._manifest else None
 
     def __len__(self) -> int:
         return self._recorded + (self._manifest.store.episodes if self._manifest else 0)
@@ -171,9 +165,7 @@ class Writer:
                 self._recover()
                 if not isinstance(error, OSError):
                     raise
-                cause = (
-                    "The disk is full" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else error.strerror
-                )
+                cause = "The disk is full" if error.errno in DISK_FULL else error.strerror
                 raise FolderError(
                     f"{cause}: cannot add the episode to {self.path}, which has {count(len(self), 'episode')}. "
                     "Put that right, and add it again."
@@ -202,15 +194,15 @@ class Writer:
             tails = [_Tail(name, 0, xxhash.xxh3_128()) for name in segment_files(manifest.store, segment)]
             (self._place / tails[0].name).parent.mkdir(parents=True, exist_ok=True)
         texts = "".join(f"{json.dumps(pair)}\n" for pair in rows.texts).encode()
-        _append(self._place, parts := list(zip(tails, [*map(_as_bytes, rows.streams), texts], strict=True)))
+        _append(self._place, parts := list(zip(tails, [*map(as_bytes, rows.streams), texts], strict=True)))
         if begins:
             sync_folders([(self._place / tails[0].name).parent, self._place / FOLDER])
         tails, num_actions = [tail.after(data) for tail, data in parts], max(self._num_actions, rows.num_actions)
         hashes = [np.frombuffer(tail.state.digest(), np.uint8) for tail in tails]
         facts = len(rows.streams[0]), segment, num_actions, tails[-1].size, rows.terminal, rows.has_filler, hashes, 0
         entry = np.array([facts], entry_type(manifest.store))
-        entry["check"] = self._journal.after(_as_bytes(entry)[:-CHECK_BYTES]).state.intdigest()
-        _append(self._place, [(self._journal, _as_bytes(entry))])
+        entry["check"] = self._journal.after(as_bytes(entry)[:-CHECK_BYTES]).state.intdigest()
+        _append(self._place, [(self._journal, as_bytes(entry))])
         if not self._recorded:
             sync_folders([self._place / FOLDER, self._place])
             with replacing(self._place / MANIFEST) as file:
@@ -219,7 +211,7 @@ class Writer:
             (self._place / _FIRST_IS_UNDER_WAY).unlink()
         for column, text in rows.texts:
             codes[column][text] = len(codes[column])
-        self._manifest, self._codes, self._journal = manifest, codes, self._journal.after(_as_bytes(entry))
+        self._manifest, self._codes, self._journal = manifest, codes, self._journal.after(as_bytes(entry))
         self._tails, self._segment, self._num_actions = tails, segment, num_actions
         self._recorded += 1
 

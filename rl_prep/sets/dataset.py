@@ -32,12 +32,13 @@ from rl_prep.recipes.registry import RECIPES
 from rl_prep.recipes.samples import Samples, Split
 from rl_prep.recipes.windows import Windows
 from rl_prep.sets.choice import Choice
-from rl_prep.sets.scaling import SCALING_FILE, Fitted, Measures, Scaling, scaled_as
+from rl_prep.sets.measures import Fitted, Measures, scaled_as
+from rl_prep.sets.scaling import SCALING_FILE, Scaling
 from rl_prep.sets.split import KEPT_FILE, VAL_FILE, Holdout, held_out
 from rl_prep.sets.store import Store, open_store
 
 
-def _part(chosen: EpisodeSet, val_ids: Array, split: str) -> EpisodeSet:
+def split_of(chosen: EpisodeSet, val_ids: Array, split: str) -> EpisodeSet:
     if split == "train" and not len(val_ids):
         return chosen
     return chosen.where(np.isin(chosen.episodes.ids, val_ids) == (split == "val"))
@@ -150,7 +151,7 @@ class Dataset:
             raise OptionError("--val holds out none of the chosen episodes. Raise it, or use --val-episodes.")
         if len(val_ids) == len(ids):
             raise OptionError("Every chosen episode would be in validation. Hold out fewer, with --val-episodes.")
-        train = Split("train", _part(self.set, val_ids, "train"), seed, pool=self.pool)
+        train = Split("train", split_of(self.set, val_ids, "train"), seed, pool=self.pool)
         measures = Measures(self.recipe, train)
         share = len(val_ids) / len(ids) if val is None else val
         later = self.later
@@ -213,9 +214,9 @@ class Dataset:
     def split(self, name: str) -> Split:
         if choice("split", name, ("train", "val")) not in self.splits:
             raise OptionError(f"{self.folder.path} has no val split. Make one with --val, such as --val 0.1.")
-        episodes, scales = _part(self.set, self.val_ids, name), self.measures.scales
+        episodes, scales = split_of(self.set, self.val_ids, name), self.measures.scales
         saved = self.saved.get(name, {})
-        others = self.val_ids if name == "train" else _part(self.set, self.val_ids, "train").episodes.ids
+        others = self.val_ids if name == "train" else split_of(self.set, self.val_ids, "train").episodes.ids
         return Split(name, episodes, self.seed, saved, self.counts.get(name), self.pool, scales, others)
 
     def samples(self, split: str) -> Samples:
@@ -274,7 +275,7 @@ def open_dataset(path: StrPath, seed: int = 0, contents: str | None = None) -> D
     store = open_store(folder, contents)
     kept, val_ids, is_narrowed = store.chosen, store.selection.val, store.selection.kept is not None
     if isinstance(folder.manifest, StoreManifest):
-        measures = Measures(Windows().decided_on(kept), Split("train", _part(kept, val_ids, "train"), seed))
+        measures = Measures(Windows().decided_on(kept), Split("train", split_of(kept, val_ids, "train"), seed))
         return Dataset(
             folder, store, kept, measures.recipe, measures, val_ids, seed=seed, is_narrowed=is_narrowed, later=Later()
         )
@@ -285,7 +286,7 @@ def open_dataset(path: StrPath, seed: int = 0, contents: str | None = None) -> D
     spec = folder.manifest.selection
     saved = {split: arrays(files) for split, files in (spec.fixed or {}).items()}
     recipe, pool = saved_recipe(spec), arrays(spec.pool)
-    train = Split("train", _part(kept, val_ids, "train"), spec.seed, saved.get("train", {}), pool=pool)
+    train = Split("train", split_of(kept, val_ids, "train"), spec.seed, saved.get("train", {}), pool=pool)
     fitted = Fitted(Scaling.load(folder.file(SCALING_FILE)), spec.scaled) if spec.scaled else None
     measures = Measures(recipe, train, fitted)
     later = (folder.manifest.later if isinstance(folder.manifest, DatasetManifest) else None) or implied_later(spec)
@@ -296,11 +297,11 @@ def open_dataset(path: StrPath, seed: int = 0, contents: str | None = None) -> D
         recipe,
         measures,
         val_ids,
-        spec.val,
-        spec.seed,
-        saved,
-        spec.splits,
-        pool,
-        is_narrowed,
-        later,
+        val=spec.val,
+        seed=spec.seed,
+        saved=saved,
+        counts=spec.splits,
+        pool=pool,
+        is_narrowed=is_narrowed,
+        later=later,
     )

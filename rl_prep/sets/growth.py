@@ -11,8 +11,8 @@ from rl_prep.disk.journal import recorded_in
 from rl_prep.disk.manifest import Later, Parent, StoreManifest
 from rl_prep.recipes.samples import Split
 from rl_prep.sets.choice import Choice
-from rl_prep.sets.dataset import Dataset
-from rl_prep.sets.scaling import Measures
+from rl_prep.sets.dataset import Dataset, split_of
+from rl_prep.sets.measures import Measures
 from rl_prep.sets.split import held_out
 from rl_prep.sets.store import Store, open_store, opened, store_as_linked
 
@@ -94,9 +94,7 @@ def as_made_on(dataset: Dataset, store: Store) -> Dataset:
         kept = dataset.set.episodes.ids if dataset.is_narrowed else None
         other = _over(dataset, store, kept, dataset.val_ids[np.isin(dataset.val_ids, ids)])
     recipe = dataset.recipe.decided_on(other.set)
-    train = Split(
-        "train", other.set.where(~np.isin(other.set.episodes.ids, other.val_ids)), other.seed, pool=other.pool
-    )
+    train = Split("train", split_of(other.set, other.val_ids, "train"), other.seed, pool=other.pool)
     given = dataset.measures.saved if dataset.measures.is_given else None
     return replace(other, recipe=recipe, measures=Measures(recipe, train, given))
 
