@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from rl_prep.sets.merge import merge
     from rl_prep.sets.scaling import Scaling
     from rl_prep.shards.shard import shard
+    from rl_prep.sharing.push import push
     from rl_prep.sources.goal_pools import render_goal_pool
 
 __version__ = "0.3.0"
@@ -56,6 +57,7 @@ __all__ = [
     "merge",
     "noise_negatives",
     "preview",
+    "push",
     "render_goal_pool",
     "shard",
     "verify",
@@ -84,6 +86,7 @@ _MODULES = {
     "merge": "sets.merge",
     "noise_negatives": "loading.augment",
     "preview": "report.preview",
+    "push": "sharing.push",
     "render_goal_pool": "sources.goal_pools",
     "shard": "shards.shard",
     "verify": "report.verify",

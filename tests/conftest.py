@@ -3,16 +3,22 @@
 import os
 import socket
 import tempfile
+from datetime import timedelta
 
+from bucket_server import BucketServer
 from hub_server import HubServer
 
 _home = tempfile.TemporaryDirectory(prefix="rl-prep-tests-")
-_server = HubServer()
+_server, _buckets = HubServer(), BucketServer()
 for _name in [
-    name for name in os.environ if name.startswith(("HF_", "HUGGING_FACE_", "RAY_")) or name.lower().endswith("_proxy")
+    name
+    for name in os.environ
+    if name.startswith(("HF_", "HUGGING_FACE_", "RAY_", "AWS_", "GOOGLE_", "AZURE_")) or name.lower().endswith("_proxy")
 ]:
     del os.environ[_name]
 os.environ.update(
+    _buckets.settings(_home.name),
+    RL_PREP_CACHE=f"{_home.name}/rl-prep",
     HF_ENDPOINT=_server.url,
     HF_HOME=_home.name,
     HF_HUB_DISABLE_TELEMETRY="1",
@@ -50,9 +56,21 @@ def hub(tmp_path, monkeypatch):
 
     _server.reset()
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+    monkeypatch.setenv("RL_PREP_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr("time.sleep", _server.waits.append)
     yield _server
     _server.reset()
+
+
+@pytest.fixture
+def buckets(tmp_path, monkeypatch):
+    """The loopback server for s3://, gs://, az:// and its own http://, with the empty bucket `lab`, and short waits."""
+    monkeypatch.setenv("RL_PREP_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("rl_prep.remote.bucket.FIRST_WAIT", timedelta(milliseconds=1))
+    monkeypatch.setenv("AWS_TEST", str(tmp_path))  # other settings, so a fresh client
+    _buckets.reset()
+    yield _buckets
+    _buckets.reset()
 
 
 @pytest.fixture

@@ -87,7 +87,9 @@ def everything(path, recipe=None, **options):
 
 
 def as_lists(batches):
-    return [{name: tensor.tolist() for name, tensor in batch.items()} for batch in batches]
+    return [
+        {name: part if isinstance(part, list) else part.tolist() for name, part in batch.items()} for batch in batches
+    ]
 
 
 def assert_same(batch, other):

@@ -88,6 +88,14 @@ class FrameCache:
         else:
             yield rows
 
+    def reserve(self, rows: Array, whole_groups: bool = True) -> object:
+        """Start downloading what `find` will decode."""
+        if not (self._camera.is_remote and len(rows := np.unique(self.missing(rows)))):
+            return None
+        has_room = self._room.left >= len(rows) * prod(self._camera.shape)
+        pieces = self._pieces(rows, whole_groups and has_room)
+        return self._camera.reserve(self.missing(np.concatenate(list(pieces))))
+
     def _keep(self, rows: Array) -> bool:
         """Decode those that no other thread has taken on. Returns whether there was room."""
         with self._room.changed:
@@ -114,7 +122,9 @@ class FrameCache:
         if not is_complete:
             if len(missing := np.unique(rows[found == _ABSENT])):
                 self._camera.read_ahead(missing)
+                coming = self.reserve(missing, whole_groups)
                 all(map(self._keep, self._pieces(missing, whole_groups)))
+                del coming
             with self._room.changed:
                 while ((found := self._addresses.take(rows)) == _CLAIMED).any():
                     self._room.changed.wait()

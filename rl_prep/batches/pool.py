@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice, starmap
 from typing import TypeVar
@@ -44,6 +44,11 @@ def from_caches(caches: Caches, decode: Decoded, camera: Stream, rows: Array, wh
     return _completed(caches[camera].find(rows, whole_groups), partial(read_now, decode), camera, rows)
 
 
+def reserve(caches: Caches, stream: Stream, rows: Array, whole_groups: bool = True) -> object:
+    """Start downloading those of the rows that no cache has."""
+    return caches[stream].reserve(rows, whole_groups) if stream in caches else stream.reserve(rows)
+
+
 def _taken(camera: Stream, rows: Array) -> Addresses:
     return addresses_in(camera.take(rows))
 
@@ -53,8 +58,12 @@ class Block:
 
     is_started = False
 
-    def __init__(self, rows: Callable[[], Array], cameras: Iterable[Stream], caches: Caches) -> None:
+    def __init__(
+        self, rows: Callable[[], Array], cameras: Iterable[Stream], caches: Caches, remote: Sequence[Stream]
+    ) -> None:
+        """Its rows of the `remote` streams are downloaded in one go. A camera's are held until they are decoded."""
         self._find_rows, self._caches = rows, caches
+        self._downloads: dict[Stream, object] = dict.fromkeys(remote)
         self._locks = {camera: threading.Lock() for camera in cameras}
         self._frames: dict[Stream, tuple[Array, Addresses]] = {}
 
@@ -67,13 +76,17 @@ class Block:
                     self._frames[camera] = rows, from_caches(self._caches, _taken, camera, rows, whole_groups=False)
                 except DataError:  # a damaged frame is an error only for a batch that shows it
                     self._frames[camera] = rows[:0], Addresses(rows[:0], [])
+                self._downloads.pop(camera, None)
             return self._frames[camera]
 
-    def start(self, aside: Aside | None) -> None:
-        if aside and not self.is_started:
+    def start(self, aside: Aside | None, soon: Aside) -> None:
+        if not self.is_started:
             self.is_started = True
-            for camera in self._locks:
-                aside(partial(_decode_if_wanted, weakref.ref(self), camera))
+            for stream in [*self._downloads]:
+                self._downloads[stream] = soon(partial(reserve, self._caches, stream, self._find_rows(), False))
+            if aside:
+                for camera in self._locks:
+                    aside(partial(_decode_if_wanted, weakref.ref(self), camera))
 
 
 def _decode_if_wanted(reference: weakref.ref[Block], camera: Stream) -> None:
@@ -84,8 +97,10 @@ def _decode_if_wanted(reference: weakref.ref[Block], camera: Stream) -> None:
 class Pool:
     """Each row is looked up, so a block that lacks one costs time, and never gives a wrong frame."""
 
-    def __init__(self, samples: Samples, bounds: Array, cameras: list[Stream], caches: Caches) -> None:
-        self._samples, self._bounds, self._cameras, self._caches = samples, bounds, cameras, caches
+    def __init__(self, samples: Samples, bounds: Array, cameras: list[Stream], caches: Caches, soon: Aside) -> None:
+        """`soon` starts work that only waits for downloads."""
+        self._samples, self._bounds, self._cameras, self._caches, self._soon = samples, bounds, cameras, caches, soon
+        self._remote = [stream for stream in samples.streams if stream.is_remote]
 
     def find(self, blocks: list[Block], otherwise: Decoded, camera: Stream, rows: Array) -> Addresses:
         if camera not in self._cameras:
@@ -115,7 +130,7 @@ class Pool:
 
     def _block(self, number: int) -> Block:
         rows = partial(self._samples.rows_in_reach, *self._bounds[number : number + 2].tolist())
-        return Block(rows, self._cameras, self._caches)
+        return Block(rows, self._cameras, self._caches, self._remote)
 
     def serve(
         self, needs: Iterable[tuple[T, Array, Array]], ahead: int, aside: Aside | None
@@ -134,7 +149,7 @@ class Pool:
         def give_out() -> tuple[T, list[Block]]:
             item, blocks, new = coming.popleft()
             for block in islice(unseen, new + ahead):
-                block.start(aside)
+                block.start(aside, self._soon)
             for _ in range(new):
                 unseen.popleft()
             return item, blocks

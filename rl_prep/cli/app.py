@@ -16,13 +16,16 @@ from rl_prep.cli.commands import add_command
 from rl_prep.cli.inspection import show_inspection
 from rl_prep.cli.terminal import say
 from rl_prep.cli.views import show_written
+from rl_prep.core.errors import OptionError
 from rl_prep.core.messages import count
 from rl_prep.core.options import as_path
+from rl_prep.core.tasks import T
 from rl_prep.deriving.options import DeriveOptions
 from rl_prep.disk.folder import Folder
 from rl_prep.disk.manifest import read_manifest
 from rl_prep.recipes.base import Recipe
 from rl_prep.recipes.registry import RECIPES
+from rl_prep.remote.address import Place, as_place
 from rl_prep.sets.choice import Choice
 from rl_prep.sets.merge import MergeOptions
 from rl_prep.sets.split import Holdout
@@ -30,14 +33,26 @@ from rl_prep.shards.options import ShardOptions
 from rl_prep.sources.options import FetchOptions
 
 
+def _parsed(parse: Callable[[str, str], T], text: str) -> T:
+    try:
+        return parse("A path", text)
+    except OptionError as error:
+        raise typer.BadParameter(error.args[0]) from None  # by itself, typer would repeat any secret in the text
+
+
 def path(text: str) -> Path:
     """Reads every path argument."""
-    return as_path("A path", text)
+    return _parsed(as_path, text)
+
+
+def place(text: str) -> Place:
+    """Reads every argument that may also be an address."""
+    return _parsed(as_place, text)
 
 
 _OUT = typer.Option("--out", "--output", "-o", parser=path, help="The folder to write.")
 Out = Annotated[Path, _OUT]
-AnyFolder = Annotated[Path, typer.Argument(parser=path, help="A store, a dataset or shards.")]
+AnyFolder = Annotated[Any, typer.Argument(parser=place, help="A store, a dataset or shards, here or at an address.")]
 
 app = typer.Typer(
     help="Turn recorded episodes into GPU training data: fetch, then build, then shard.",
@@ -65,17 +80,17 @@ def _root(
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
 
 
-def _done(out: Path) -> None:
+def _done(out: Path | str) -> None:
     folder = Folder(out)
-    show_written(out, folder.manifest, *folder.size)
+    show_written(as_place("out", out), folder.manifest, *folder.size)
 
 
 def _fetch(
-    source: Annotated[str, typer.Argument(help="A Hub id or URL, a folder or a file.")],
+    source: Annotated[str, typer.Argument(help="A Hub id or URL, a bucket's address, a folder or a file.")],
     out: Annotated[Path | None, _OUT] = None,
     **options: Any,
 ) -> None:
-    """Read episodes from the Hub or from disk into a store."""
+    """Read episodes from the Hub, a bucket or a disk into a store."""
     if options.pop("plan", False):
         print(rl_prep.fetch(source, out, plan=True, **options), end="")
     elif out:
@@ -108,12 +123,26 @@ def _builder(recipe: type[Recipe]) -> Callable[..., None]:
 
 
 def _shard(
-    path: Annotated[Path, typer.Argument(parser=path, help="A dataset, or a store to cut into windows.")],
-    out: Out,
+    path: Annotated[Any, typer.Argument(parser=place, help="A dataset, or a store to cut into windows.")],
+    out: Annotated[Any, typer.Option("--out", "--output", "-o", parser=place, help="The folder or address to write.")],
     **options: Any,
 ) -> None:
     """Write finished batches, or compact shards, as .pt files."""
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     _done(rl_prep.shard(path, out, **options))
+
+
+def _push(
+    folder: AnyFolder,
+    url: Annotated[
+        str, typer.Argument(help="Such as hf://datasets/owner/name, s3://bucket/folder, gs://... or az://...")
+    ],
+    public: Annotated[bool, typer.Option("--public", help="Make a new Hub repository public.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace what rl-prep wrote at the address.")] = False,
+) -> None:
+    """Upload a folder, with all that it points to, to the Hub or a bucket."""
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    _done(rl_prep.push(folder, url, public=public, overwrite=overwrite))
 
 
 def _derive(
@@ -186,6 +215,7 @@ for _name, _recipe in RECIPES.items():
     _example = f"data/store -o data/{_name} {_recipe.example}"
     add_command(app, f"build-{_name}", _builder(_recipe), _example, _recipe, Choice, Holdout, help=_recipe.purpose)
 add_command(app, "shard", _shard, "data/windows -o data/shards --resize 64x64 --batch-size 32", ShardOptions)
+add_command(app, "push", _push, "data/shards hf://datasets/owner/name")
 add_command(app, "inspect", _inspect, "data/store")
 add_command(app, "preview", _preview, "data/windows -o windows.png")
 add_command(app, "verify", _verify, "data/shards")

@@ -1,7 +1,6 @@
 """The report of `inspect`. It fits the terminal's width, and ends with the findings and any scores."""
 
 from collections import defaultdict
-from pathlib import Path
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from rl_prep.core.arrays import Array, Json
 from rl_prep.core.ids import ids_text
 from rl_prep.core.messages import count, listing, printable, shape_text, size_text
 from rl_prep.disk.manifest import Manifest, ReadyMadeManifest, StoreManifest
+from rl_prep.remote.address import Place
 
 _BAR, _MOST_COLUMNS, _MOST_DIMENSIONS, _MOST_RANGES = 30, 12, 20, 20
 _DIMENSION_FIGURES = ("min", "q01", "q50", "q99", "max", "mean", "std")
@@ -145,7 +145,7 @@ def _show_findings(summary: Json) -> None:
         say("", f"  --exclude {summary['exclude']}", "bold")  # never wrapped, so that it can be pasted
 
 
-def show_inspection(path: Path, manifest: Manifest, summary: Json) -> None:
+def show_inspection(path: Place, manifest: Manifest, summary: Json) -> None:
     source = manifest.source
     size = f"{size_text(summary['bytes'])} in {count(summary['files'], 'file')}"
     say_wrapped(f"{manifest.title}, {size}", f"{printable(str(path))}: ", "bold")

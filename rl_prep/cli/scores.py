@@ -1,10 +1,9 @@
 """The part of `inspect`'s report that --score adds."""
 
-from pathlib import Path
-
 from rl_prep.cli.terminal import say, say_table, say_wrapped
 from rl_prep.core.arrays import Json
 from rl_prep.core.messages import count, listing, printable, shell_path
+from rl_prep.remote.address import Place
 
 _BINARY = {"average_precision": "avg. precision", "roc_auc": "ROC AUC"}
 _BINARY |= {"threshold": "best threshold", "precision": "precision", "recall": "recall"}
@@ -37,7 +36,7 @@ def _show_details(figures: Json) -> None:
         say(f"  The lowest rank correlations of {count(len(ranked), 'episode')}: {each}")
 
 
-def show_scores(path: Path, score: Json) -> None:
+def show_scores(path: Place, score: Json) -> None:
     """With several targets, the mistakes are each one's worst, and the rest is only in the JSON."""
     for split, targets in score["splits"].items():
         first = next(iter(targets.values()))

@@ -1,12 +1,11 @@
 """How summaries look on the terminal."""
 
-from pathlib import Path
-
 from rl_prep.cli.terminal import out, say, say_table, say_wrapped
 from rl_prep.core.messages import count, listing, shell_path, size_text
 from rl_prep.disk.manifest import CompactManifest, KeySpec, Manifest, ReadyMadeManifest, SamplesSpec, StoreManifest
 from rl_prep.recipes.cards import Table
 from rl_prep.recipes.registry import RECIPES
+from rl_prep.remote.address import Address, Place
 
 
 def show_splits(spec: SamplesSpec) -> None:
@@ -27,7 +26,7 @@ def show_keys(keys: dict[str, KeySpec]) -> None:
     say_table(("key", "dtype", "shape"), rows, 3)
 
 
-def show_written(path: Path, manifest: Manifest, files: int, size: int) -> None:
+def show_written(path: Place, manifest: Manifest, files: int, size: int) -> None:
     """The closing summary of a writing command, with the next one to run."""
     kind, folder, counts = manifest.kind, shell_path(path), ""
     if isinstance(manifest, StoreManifest | CompactManifest):
@@ -45,4 +44,4 @@ def show_written(path: Path, manifest: Manifest, files: int, size: int) -> None:
         "compact": f"for batch in rl_prep.Loader({str(path)!r}): ...",
         "shards": f"for batch in torch.load({first!r}, weights_only=True, mmap=True): ...",
     }
-    say(following[kind], "Next: ", "bold")
+    say(following["compact" if isinstance(path, Address) else kind], "Next: ", "bold")

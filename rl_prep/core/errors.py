@@ -51,5 +51,13 @@ class NoRoom(FolderError):
     """What was about to be written would not fit on the disk."""
 
 
-class HubError(RlPrepError):
+class RemoteError(RlPrepError):
+    """A bucket, a web server or the Hub refused, or could not be reached."""
+
+
+class Changed(RemoteError):
+    """A remote file is no longer the one that was first seen."""
+
+
+class HubError(RemoteError):
     """The Hub refused, or could not be reached."""

@@ -2,18 +2,20 @@
 
 import difflib
 import math
-import os
 import re
 import shlex
 from collections.abc import Callable, Collection, Iterable
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
+_LOGIN, _QUERY = re.compile(r"(\w://?)[^/\s:]*:[^/\s]*@"), re.compile(r"(\w\w://?[^\s?]*\?)\S*=\S*")
 
 
 def printable(text: str) -> str:
-    """One line, with Hub tokens hidden. Control characters are spelt out, or a name could forge a line."""
-    return _TOKEN.sub("hf_***", _CONTROL.sub(lambda match: repr(match[0])[1:-1], text))
+    """One line, with Hub tokens and an address's secrets hidden. Control characters are spelt out, or a name could
+    forge a line."""
+    text = _TOKEN.sub("hf_***", _CONTROL.sub(lambda match: repr(match[0])[1:-1], text))
+    return _QUERY.sub(r"\1***", _LOGIN.sub(r"\1***@", text)) if ":/" in text else text
 
 
 def shell_word(text: str) -> str:
@@ -25,9 +27,9 @@ def shell_word(text: str) -> str:
     return f"$'{''.join(spelt)}'"
 
 
-def shell_path(path: str | os.PathLike[str]) -> str:
-    """A path as a `shell_word` that a command takes neither for an option nor for the home folder."""
-    text = os.fspath(path)
+def shell_path(path: object) -> str:
+    """A path or an address as a `shell_word` that a command takes neither for an option nor for the home folder."""
+    text = str(path)
     return shell_word(f"./{text}" if text.startswith(("-", "~")) else text)
 
 

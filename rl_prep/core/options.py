@@ -161,7 +161,8 @@ def as_path(label: str, value: Any) -> Path:
         raise OptionError(f"{label} cannot be {text!r}, because no path holds a null character.")
     if _ADDRESS.match(text):
         raise OptionError(
-            f"{text} is an address, but only a path on this machine will do. Use a local one, and copy the files."
+            f"{text} is an address, but only a path on this machine will do. Use a local one: `rl-prep fetch` "
+            "downloads a folder, and `rl-prep push` uploads one."
         )
     path = Path(os.path.expanduser(text))
     is_ambiguous = str(path).startswith("~") or _ADDRESS.match(str(path))  # Path drops the dot that protects ./~

@@ -47,6 +47,7 @@ class Stream(ABC):
     texts: tuple[str, ...] = ()  # what its numbers stand for, if they stand for text
     dimensions: tuple[str, ...] = ()  # the source's names for its components
     files = 0  # how many it may have to map
+    is_remote = False  # whether reading it may have to download
 
     @property
     @abstractmethod
@@ -86,6 +87,10 @@ class Stream(ABC):
         """Have the disk start on these rows, which will be wanted soon. They may have any shape, and hold PADDING."""
         return
 
+    def reserve(self, rows: Array) -> object:
+        """Start downloading such rows, if they are remote. They stay at hand for as long as the result is held."""
+        return None
+
     def sources(self, rows: Array) -> Iterator[tuple["Stream", Array, Array]]:
         """Each stream that holds some of the rows, the places in `rows` that it serves, and its own rows."""
         yield self, np.arange(len(rows)), rows
@@ -112,6 +117,7 @@ class Chain(Stream):
         self.name, self.dtype, self.is_camera = first.name, dtype, first.is_camera
         self.derived, self.is_bfloat16 = first.derived, first.is_bfloat16
         self.files = sum(stream.files for stream in streams)
+        self.is_remote = any(stream.is_remote for stream in streams)
         self._streams, self._parts = streams, Parts(counts)
 
     @property
@@ -135,6 +141,9 @@ class Chain(Stream):
     def read_ahead(self, rows: Array) -> None:
         for stream, _, own in self.sources(rows.reshape(-1)):
             stream.read_ahead(own)
+
+    def reserve(self, rows: Array) -> object:
+        return [stream.reserve(own) for stream, _, own in self.sources(rows.reshape(-1))]
 
     def locate(self, rows: Array) -> Addresses | None:
         values, owners = np.empty(len(rows), np.int64), list[object]()

@@ -1,8 +1,10 @@
 """A camera as a stream of uint8 frames [C, H, W], whether its files hold images, arrays or video."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from copy import copy
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -23,6 +25,8 @@ from rl_prep.disk.specs import CameraSpec
 # Rows `row` to `row + count` show the frames from `frame` on, counted through all the camera's files.
 FRAME_RUNS = np.dtype([("row", "<i8"), ("frame", "<i8"), ("count", "<i8")])
 
+_PIECE_BYTES = 32 << 20
+
 
 def frame_runs(rows: Array, frames: Array, counts: Array) -> Array:
     runs = np.empty(len(rows), FRAME_RUNS)
@@ -41,7 +45,7 @@ class Camera(Stream):
         self._size: Size | None = None
         self.fit = "stretch"  # how a frame of another aspect ratio is brought to that size
         self._files, self._episodes = [open_frames(folder, file) for file in spec.files], episodes
-        self._ahead = ReadAhead()
+        self._ahead, self.is_remote = ReadAhead(), any(file.remote for file in self._files)
         self._parts = Parts([file.count for file in spec.files])
         runs = folder.array(spec.rows) if spec.rows else np.empty(0, FRAME_RUNS)
         if recorded:
@@ -57,6 +61,7 @@ class Camera(Stream):
         joined.sizes = list(dict.fromkeys(size for camera in cameras for size in camera.sizes))
         joined.kinds = {kind for camera in cameras for kind in camera.kinds}
         joined.resized = any(camera.resized for camera in cameras)
+        joined.is_remote = any(camera.is_remote for camera in cameras)
         joined._files = [file for camera in cameras for file in camera._files]
         joined._parts, joined.files = Parts([file.spec.count for file in joined._files]), len(joined._files)
         frames = Parts([camera._parts.starts[-1] for camera in cameras]).starts
@@ -88,11 +93,13 @@ class Camera(Stream):
     @cached_property
     def _bare(self) -> MappedRows | None:
         extents = [file.extent for file in self._files if isinstance(file, Arrays) and file.spec.shape == self.shape]
-        return MappedRows(extents, BYTES, self.shape) if len(extents) == len(self._files) else None
+        return (
+            MappedRows(extents, BYTES, self.shape) if len(extents) == len(self._files) and not self.is_remote else None
+        )
 
     @property
     def is_decoded(self) -> bool:
-        """Whether the files hold the frames just as they are wanted."""
+        """Whether files on this machine hold the frames just as they are wanted."""
         return self._bare is not None
 
     def _numbers(self, rows: Array) -> Array:
@@ -109,8 +116,11 @@ class Camera(Stream):
     def _stretches(self, rows: Array) -> Iterator[tuple[Frames, slice, Array]]:
         """Each run of rows that lie in one file: the file, the run, and the places of its frames."""
         parts, places = self._parts.locate(self._numbers(rows))
-        for start, stop in spans(np.diff(parts) != 0) if len(rows) else ():
+        runs = list(spans(np.diff(parts) != 0)) if len(rows) else []
+        coming = [self._files[parts[start]].reserve_index() for start, _ in runs] if self.is_remote else []
+        for start, stop in runs:
             yield self._files[parts[start]], slice(start, stop), places[start:stop]
+        del coming
 
     def _in_file_order(self, rows: Array) -> Array:
         """The slots of the real rows, sorted by where their frames lie."""
@@ -129,7 +139,22 @@ class Camera(Stream):
         return Mapped(addresses, sizes, owners)
 
     def read_ahead(self, rows: Array) -> None:
-        self._ahead.ask(rows, self._mapped)
+        if not self.is_remote:
+            self._ahead.ask(rows, self._mapped)
+
+    def reserve(self, rows: Array) -> object:
+        if not self.is_remote:
+            return None
+        return [file.reserve(places) for file, _, places in self._stretches(np.unique(rows[rows >= 0]))]
+
+    def _reserving(self, rows: Array) -> Iterator[Array]:
+        """The rows in pieces, each of which is downloaded while the one before is decoded."""
+        file = next(file for file in self._files if file.remote)
+        step = max(_PIECE_BYTES * file.spec.count // max(file.folder.files[file.spec.file].size, 1), 1)
+        held: deque[object] = deque([self.reserve(rows[:step])], maxlen=2)
+        for start in range(0, len(rows), step):
+            held.append(self.reserve(rows[start + step : start + 2 * step]))
+            yield rows[start : start + step]
 
     def read(self, rows: Array, out: Array) -> None:
         """Each frame is decoded once, however often it is wanted."""
@@ -137,7 +162,7 @@ class Camera(Stream):
         if not len(order := self._in_file_order(rows)):
             return
         rows, slots = rows[order], order.tolist()
-        if "images" in self.kinds:
+        if "images" in self.kinds and not self.is_remote:
             wait_for(rows, self._mapped)
         same = list(spans(np.diff(self._numbers(rows)) != 0))
         for (start, stop), frame in zip(same, self.decode(rows[[start for start, _ in same]]), strict=True):
@@ -148,7 +173,9 @@ class Camera(Stream):
     def decode(self, rows: Array) -> Iterator[Array]:
         """Each row's frame as [H, W, at least C] at its own size. Rows in order let a video be decoded in order."""
         done = 0
-        for file, _, places in self._stretches(rows):
+        for file, _, places in chain.from_iterable(
+            map(self._stretches, self._reserving(rows) if self.is_remote else [rows])
+        ):
             spec = file.spec
             try:
                 for frame in file.decode(places, self.channels):

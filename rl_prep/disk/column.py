@@ -11,7 +11,7 @@ from rl_prep.core.arrays import Array
 from rl_prep.core.streams import BFLOAT16, Addresses, Stream
 from rl_prep.core.tasks import tick
 from rl_prep.disk.folder import ListedFiles
-from rl_prep.disk.mapped import Extent, MappedRows
+from rl_prep.disk.mapped import Extent, MappedRows, RemoteRows
 from rl_prep.disk.read_ahead import ReadAhead
 from rl_prep.disk.specs import ColumnFile, ColumnSpec
 from rl_prep.disk.workspace import Workspace
@@ -28,17 +28,26 @@ class Column(Stream):
     def __init__(self, folder: ListedFiles, spec: ColumnSpec) -> None:
         self.name, self.is_bfloat16, self._folder, self._spec = spec.name, spec.dtype == BFLOAT16, folder, spec
         self.dtype = np.dtype(np.float32 if self.is_bfloat16 else spec.dtype)
-        self.filler, self.texts, self.files = spec.filler, spec.texts, len(spec.files)
+        self.filler, self.texts = spec.filler, spec.texts
         self.dimensions, self.derived = spec.dimensions, spec.derived
-        self._extents = [Extent(folder, file.file, file.count, file.offset) for file in spec.files]
-        self._rows, self._ahead = MappedRows(self._extents, self.carrier, spec.shape), ReadAhead()
+        self._ahead = ReadAhead()
+        self._lay_out([Extent(folder, file.file, file.count, file.offset) for file in spec.files])
+
+    def _lay_out(self, extents: list[Extent]) -> None:
+        self._extents, self.files = extents, len(extents)
+        self.is_remote = any(extent.file in extent.folder.remote for extent in extents)
+        self._rows = MappedRows(extents, self.carrier, self.shape)
+        self._remote = RemoteRows(extents, self.carrier, self.shape) if self.is_remote else None
+
+    @property
+    def _far(self) -> RemoteRows | None:
+        return self._remote if self._remote and not self._remote.are_here else None
 
     @staticmethod
     def joined(columns: Sequence["Column"]) -> "Column":
         """Columns of one type and shape, end to end."""
         joined = copy(columns[0])
-        joined._extents = [extent for column in columns for extent in column._extents]
-        joined._rows, joined.files = MappedRows(joined._extents, joined.carrier, joined.shape), len(joined._extents)
+        joined._lay_out([extent for column in columns for extent in column._extents])
         return joined
 
     @property
@@ -52,22 +61,26 @@ class Column(Stream):
         return self.from_carrier(Extent(self._folder, self._spec.padding, 1).array(self.carrier, self.shape))[0, ...]
 
     def read_ahead(self, rows: Array) -> None:
-        if self._rows.size >= LARGE_BYTES:
+        if self._rows.size >= LARGE_BYTES and not self.is_remote:
             self._ahead.ask(rows, self._rows.mapped)
+
+    def reserve(self, rows: Array) -> object:
+        return far.reserve(rows) if (far := self._far) else None
 
     def take(self, rows: Array) -> Array:
         self.read_ahead(rows)
+        source = self._far or self._rows
         if not (absent := rows < 0).any():
-            return self.from_carrier(self._rows.take(rows))
-        values = self.from_carrier(self._rows.take(np.maximum(rows, 0)))
+            return self.from_carrier(source.take(rows))
+        values = self.from_carrier(source.take(np.maximum(rows, 0)))
         values[absent] = self.padding
         return values
 
     def read(self, rows: Array, out: Array) -> None:
         out[...] = self.take(rows)
 
-    def locate(self, rows: Array) -> Addresses:
-        return self._rows.locate(rows)
+    def locate(self, rows: Array) -> Addresses | None:
+        return None if self._far else self._rows.locate(rows)
 
 
 def write_rows(

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, dropwhile
 from math import inf
-from pathlib import Path
 from typing import Any
 
 import av
@@ -13,7 +12,8 @@ from av.video.reformatter import ColorRange, VideoReformatter
 
 from rl_prep.core.arrays import Array
 from rl_prep.disk.images import BadFrame
-from rl_prep.disk.video import UnreadVideo, check_order, may_misplace_frames, open_video, problem_of
+from rl_prep.disk.remote_file import File
+from rl_prep.disk.video import OpenVideo, UnreadVideo, check_order, may_misplace_frames
 
 _Packets = Iterator["av.Packet[Any]"]
 
@@ -28,7 +28,7 @@ _PLAIN_MATRICES = {0, 1, 2, 4, 5, 6, 7, 9}  # a newer av refuses the other tags,
 
 
 class Decoder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: File) -> None:
         self._path, self._converter = path, VideoReformatter()
         self._open()
         if may_misplace_frames(self._file):  # an older store may hold a video that `examine` refuses
@@ -39,7 +39,8 @@ class Decoder:
         self.size = pixels * _BYTES_A_PIXEL + self._stream.frames * _BYTES_A_FRAME + _BYTES_BESIDES
 
     def _open(self) -> None:
-        self._file, self._stream = open_video(self._path)
+        self._video = OpenVideo(self._path)
+        self._file, self._stream = self._video.file, self._video.stream
         self._frames = _sound_frames(self._stream, self._file.demux(self._stream), None)
         self._stop = inf  # the frame before which `_frames` was told to end
 
@@ -56,13 +57,11 @@ class Decoder:
         `keys` are the key frames up to it, and `last` is the last frame wanted before the next one.
         """
         self.is_sound, wanted, goes_on = False, int(stamps[number]), keys[-1] <= self.coming <= number
-        try:
+        with self._video.reading():
             frame = _reach(self._frames, wanted) if goes_on and number < self._stop else None
             if frame is None and (frame := self._seek(stamps, wanted, keys, None if goes_on else last)) is None:
                 raise BadFrame(f"frame {number} of the video is damaged, or is decoded after one that is")
             pixels = _to_rgb(frame, self._converter)
-        except av.FFmpegError as error:
-            raise problem_of(error, was_open=True) from None
         self.coming, self.is_sound = number + 1, True
         return pixels
 
@@ -88,7 +87,8 @@ class Decoder:
                 return _reach(self._frames, wanted)
         self._file.close()  # the first frames of a cut video depend on hidden ones, which a seek may not find
         self._open()
-        return _reach(self._frames, wanted)
+        with self._video.reading():
+            return _reach(self._frames, wanted)
 
 
 def _only_as_far_as(stamps: set[int], packets: _Packets) -> _Packets:

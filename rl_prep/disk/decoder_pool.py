@@ -7,9 +7,9 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 from rl_prep.disk.decoder import Decoder
+from rl_prep.disk.remote_file import File
 
 MOST_DECODERS, MOST_BYTES = 64, 512 << 20
 _SHARE_OF_DESCRIPTORS = 8
@@ -17,7 +17,7 @@ _SHARE_OF_DESCRIPTORS = 8
 
 @dataclass(eq=False)
 class _Idle:
-    path: Path
+    path: File
     decoder: Decoder
     owner: weakref.ref[object]
 
@@ -34,7 +34,7 @@ class _Pool:
     def forget(self) -> None:
         self._lock, self._idle = threading.Lock(), list[_Idle]()  # the one that has waited longest comes first
 
-    def take(self, owner: object, path: Path, first: int) -> Decoder | None:
+    def take(self, owner: object, path: File, first: int) -> Decoder | None:
         """The one that stands closest before frame `first`, so that frames in order need no seek."""
         with self._lock:
             fitting = [idle for idle in self._idle if idle.owner() is owner and idle.path == path]
@@ -44,7 +44,7 @@ class _Pool:
             self._idle.remove(best)
             return best.decoder
 
-    def give(self, owner: object, path: Path, decoder: Decoder) -> None:
+    def give(self, owner: object, path: File, decoder: Decoder) -> None:
         # The garbage collector may run the callback while the lock is held, so it leaves the list alone.
         newest, most = _Idle(path, decoder, weakref.ref(owner, lambda _: decoder.close())), _most_decoders()
         with self._lock:
@@ -58,7 +58,7 @@ os.register_at_fork(after_in_child=_pool.forget)  # a child would share each des
 
 
 @contextmanager
-def borrowed(owner: object, path: Path, first: int) -> Iterator[Decoder]:
+def borrowed(owner: object, path: File, first: int) -> Iterator[Decoder]:
     """A decoder for this thread alone. It is closed after a fault, when the pool is full, or when `owner` goes."""
     decoder = _pool.take(owner, path, first) or Decoder(path)
     try:

@@ -9,15 +9,19 @@ import numpy as np
 
 from rl_prep.core.arrays import Array
 from rl_prep.disk import images
+from rl_prep.disk.downloads import remember
 from rl_prep.disk.folder import ListedFiles
 from rl_prep.disk.mapped import Extent
 from rl_prep.disk.orientation import upright
+from rl_prep.disk.remote_file import RemoteFile
 from rl_prep.disk.specs import ArrayFile, FrameFile, ImagesFile, VideoFile
 from rl_prep.disk.system import start_reading
 from rl_prep.disk.workspace import Writer
 
 BYTES = np.dtype(np.uint8)
 _PLACE = np.dtype("<i8")
+_REORDERED = 8  # frames that a codec may take in before it gives one out
+_FRAMING_BYTES = 64  # that a container may put before a frame
 
 
 def turned(frame: Array, flipped: bool, bgr: bool) -> Array:
@@ -30,7 +34,19 @@ class Frames(ABC):
     """One file. A frame's place is its number in that file."""
 
     def __init__(self, folder: ListedFiles, spec: FrameFile) -> None:
-        self.folder, self.spec = folder, spec
+        self.folder, self.spec, self.remote = folder, spec, folder.remote.get(spec.file)
+
+    def reserve_index(self) -> object:
+        """Start downloading what `extents` needs."""
+        return None
+
+    def reserve(self, places: Array) -> object:
+        """Start downloading what `decode` needs."""
+        return self.remote and self.remote.reserve(*self.extents(places))
+
+    def _downloaded(self, places: Array) -> list[Array] | None:
+        file = self.remote and self.folder.file(self.spec.file)
+        return file.read(*self.extents(places)) if isinstance(file, RemoteFile) else None
 
     @property
     def data(self) -> Array:
@@ -61,6 +77,8 @@ class Arrays(Frames):
         return starts, starts + prod(self.spec.shape)
 
     def decode(self, places: Array, channels: int) -> Iterator[Array]:
+        if (frames := self._downloaded(places)) is not None:
+            return (frame.reshape(self.spec.shape).transpose(1, 2, 0) for frame in frames)
         array = self.extent.array(BYTES, self.spec.shape)
         return (array[place].transpose(1, 2, 0) for place in places.tolist())
 
@@ -69,15 +87,28 @@ class Images(Frames):
     """Encoded images end to end, and then their bounds."""
 
     _has_asked = False
+    _bounds: Array | None = None  # of a remote file
+
+    @property
+    def _bound_bytes(self) -> int:
+        return _PLACE.itemsize * (self.spec.count + 1)
+
+    def reserve_index(self) -> object:
+        return self.remote.cover(self.remote.size - self._bound_bytes) if self.remote and self._bounds is None else None
 
     def extents(self, places: Array) -> tuple[Array, Array]:
-        bounds = self.data[-_PLACE.itemsize * (self.spec.count + 1) :].view(_PLACE)
-        if not self._has_asked:  # a page fault there would bring in megabytes of frames with them
+        if self.remote and self._bounds is None:
+            self._bounds = self.remote.part(self.remote.size - self._bound_bytes).copy().view(_PLACE)
+        bounds = self.data[-self._bound_bytes :].view(_PLACE) if self._bounds is None else self._bounds
+        if not (self._has_asked or self.remote):  # a page fault there would bring in megabytes of frames with them
             self._has_asked = True
             start_reading(bounds)
         return bounds[places], bounds[places + 1]
 
     def decode(self, places: Array, channels: int) -> Iterator[Array]:
+        if (pictures := self._downloaded(places)) is not None:
+            yield from (images.decode(picture.data, channels) for picture in pictures)
+            return
         data, (starts, stops) = self.data.data, self.extents(places)  # a memoryview is quicker to slice
         for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
             yield images.decode(data[start:stop], channels)
@@ -92,6 +123,19 @@ class Video(Frames):
     """av takes a while to import, so that waits until a video is read."""
 
     spec: VideoFile
+
+    def reserve_index(self) -> object:
+        return [self.folder.reserve(name) for name in (self.spec.index, self.spec.extents) if name]
+
+    def reserve(self, places: Array) -> object:
+        """Also what opening it reads: all but the frames, and the first few of those."""
+        if not (self.remote and self.spec.extents):
+            return None
+        last = np.append(self._keys[1:], self.spec.count).take(self.groups(places)) - 1
+        starts, stops = self.extents(places)[0], self.extents(np.minimum(places + _REORDERED, last))[1]
+        first, end = self.extents(np.array([0, self.spec.count - 1]))[1].tolist()
+        remember(self.remote.cover(0, first) + self.remote.cover(end))
+        return self.remote.reserve(np.maximum(starts - _FRAMING_BYTES, 0), np.minimum(stops, self.remote.size))
 
     @property
     def _index(self) -> Array:

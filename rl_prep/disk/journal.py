@@ -25,6 +25,8 @@ from rl_prep.disk.episode_table import EPISODE
 from rl_prep.disk.manifest import FileEntry, Listing, StoreManifest
 from rl_prep.disk.specs import ArrayFile, ColumnFile, StoreSpec
 from rl_prep.disk.system import map_growing
+from rl_prep.remote.address import Place
+from rl_prep.remote.connect import read_small
 
 FOLDER = "recorded"
 JOURNAL = f"{FOLDER}/journal"
@@ -67,24 +69,25 @@ def recorded_in(contents: str) -> int:
     return int(number) if number.isdecimal() else 0
 
 
-def _damaged(path: Path, name: str) -> FolderError:
+def _damaged(path: Place, name: str) -> FolderError:
     return FolderError(f"{path} is damaged: {name} is missing or has changed. Restore it from a copy.")
 
 
 @dataclass(frozen=True)
 class Journal:
-    path: Path
+    path: Place
     manifest: StoreManifest  # as it is on disk
     entries: Array
 
     @classmethod
-    def read(cls, path: Path, manifest: StoreManifest, most: int | None = None) -> "Journal":
+    def read(cls, path: Place, manifest: StoreManifest, most: int | None = None) -> "Journal":
         """With at `most` so many episodes. The last entry may be under way, or cut short by a crash."""
         kind, seed = entry_type(manifest.store), check_seed(manifest.store)
-        try:
-            data = map_growing(path / JOURNAL)[: None if most is None else most * kind.itemsize]
-        except FileNotFoundError:
-            raise _damaged(path, JOURNAL) from None
+        if isinstance(file := path / JOURNAL, Path) and file.is_file():
+            data = map_growing(file)
+        else:
+            data = np.frombuffer(read_small(file) or b"", np.uint8)
+        data = data[: None if most is None else most * kind.itemsize]
         entries = data[: len(data) - len(data) % kind.itemsize].view(kind)
         for count in range(len(entries), max(len(entries) - 2, 0), -1):
             checked = data[: count * kind.itemsize - CHECK_BYTES].data
@@ -122,7 +125,7 @@ class Journal:
     def _texts(self, segments: list[tuple[int, Listing]]) -> dict[str, list[str]]:
         texts = defaultdict(list)
         for name, entry in (list(files.items())[-1] for _, files in segments):
-            data = (self.path / name).read_bytes()[: entry.size] if entry.size and (self.path / name).exists() else b""
+            data = (read_small(self.path / name) or b"")[: entry.size] if entry.size else b""
             if xxhash.xxh3_128_hexdigest(data) != entry.hash:
                 raise _damaged(self.path, name)
             for column, text in json.loads(b"[%s]" % b",".join(data.splitlines())):

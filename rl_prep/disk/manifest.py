@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Callable
 from functools import lru_cache
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import ClassVar
 
 import msgspec
@@ -17,12 +17,15 @@ from rl_prep.core.errors import FolderError
 from rl_prep.core.messages import shell_path
 from rl_prep.core.tasks import tick
 from rl_prep.disk.specs import Counts, LeftOut, MergeSpec, Origin, Spec, StoreSpec
+from rl_prep.remote.address import Address, Place
+from rl_prep.remote.connect import read_small
 
 FORMAT = "rl-prep"
 FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 WORK = ".rl-prep-unfinished"
 RECORDING = "recording"  # a file in that folder, while a writer has the store open
+UPLOAD = f"{WORK}/upload.json"  # at an address, while a command writes there
 
 
 class FileEntry(Spec):
@@ -87,6 +90,18 @@ class Parent(Spec):
     contents: str = ""  # what `contents` gave, which still holds where only its descriptions have changed
 
 
+class LinkedFile(Spec):
+    name: str  # at the source
+    version: str = ""  # its ETag, or its hash on the Hub
+
+
+class Linked(Spec):
+    """The videos that a store lists, but left at their source."""
+
+    place: str  # an address, or a relative path
+    files: dict[str, LinkedFile]
+
+
 class Recording(Spec, kw_only=True):
     """That a store has further episodes, which its journal lists."""
 
@@ -145,6 +160,7 @@ class StoreManifest(_Manifest, kw_only=True, tag="store"):
     left_out: list[LeftOut] = []  # noqa: RUF012
     recording: Recording | None = None
     earlier: list[Derivation] = []  # noqa: RUF012
+    linked: Linked | None = None
 
 
 class DatasetManifest(_Manifest, kw_only=True, tag="dataset"):
@@ -189,6 +205,22 @@ def parents_of(manifest: Manifest) -> list[Parent]:
     return manifest.parents if isinstance(manifest, StoreManifest) else []
 
 
+def carried_name(parent: Parent) -> str:
+    """Where `push` puts a store, inside the folder that points to it."""
+    name = parent.path.rpartition("/")[2]
+    return f"parents/{digest(parent.path)[:8]}/{name if _stays_inside(name) else 'store'}"
+
+
+def linked_of(manifest: Manifest) -> Linked | None:
+    return manifest.linked if isinstance(manifest, StoreManifest) else None
+
+
+def own_files(manifest: Manifest) -> Listing:
+    """Those that lie in the folder itself."""
+    linked = linked_of(manifest)
+    return {name: entry for name, entry in manifest.files.items() if not (linked and name in linked.files)}
+
+
 def contents(manifest: Manifest) -> str:
     """Changes with the rows of a store or of compact shards, but not with a description such as the frame rate."""
     assert isinstance(manifest, StoreManifest | CompactManifest)
@@ -215,28 +247,44 @@ def _parsed(data: bytes) -> tuple[object, bool]:
     return body, isinstance(body, dict) and body.get("checksum") == _checksum(body)
 
 
+def is_manifest(data: bytes) -> bool:
+    return f'"format": "{FORMAT}"'.encode() in data[:64]
+
+
 def is_output(path: Path) -> bool:
     """Whether rl-prep wrote this folder or is writing it. A manifest that was cut short still counts."""
     try:
         with open(path / MANIFEST, "rb") as file:
-            ours = f'"format": "{FORMAT}"'.encode() in file.read(64)
+            ours = is_manifest(file.read(64))
     except OSError:
         ours = False
     return ours or (path / WORK).is_dir()
 
 
-def read_manifest(path: Path) -> Manifest:
-    file = path / MANIFEST
-    if not file.is_file():
-        if (path / WORK / RECORDING).exists():
-            raise FolderError(f"{path} has no episode yet. Open it once its writer has added the first.")
-        if (path / WORK).is_dir():
-            raise FolderError(f"{path} is unfinished. Run the command that was writing it again, to finish it.")
-        problem = "is not a folder that rl-prep wrote" if path.exists() else "does not exist"
-        raise FolderError(f"{path} {problem}. Give the output folder of `rl-prep fetch`, `build-*` or `shard`.")
+def _lacks_manifest(path: Place) -> FolderError:
+    if isinstance(path, Path) and (path / WORK / RECORDING).exists():
+        return FolderError(f"{path} has no episode yet. Open it once its writer has added the first.")
+    if read_small(path / UPLOAD) if isinstance(path, Address) else (path / WORK).is_dir():
+        return FolderError(f"{path} is unfinished. Run the command that was writing it again, to finish it.")
+    if isinstance(path, Address):
+        return FolderError(
+            f"{path} has no {MANIFEST}. Give the address that `rl-prep push` or `shard` wrote to. For episode data, "
+            "start with `rl-prep fetch`."
+        )
+    problem = "is not a folder that rl-prep wrote" if path.exists() else "does not exist"
+    return FolderError(f"{path} {problem}. Give the output folder of `rl-prep fetch`, `build-*` or `shard`.")
+
+
+def _stays_inside(name: str) -> bool:
+    return not {"", ".", ".."} & set(name.split("/")) and "\0" not in name
+
+
+def read_manifest(path: Place) -> Manifest:
+    if (data := read_small(file := path / MANIFEST)) is None:
+        raise _lacks_manifest(path)
     damaged = FolderError(f"{file} is damaged or edited. Restore it from a copy, or delete {path} and make it again.")
     try:
-        body, is_sound = _parsed(file.read_bytes())
+        body, is_sound = _parsed(data)
     except ValueError:
         raise damaged from None
     if not isinstance(body, dict) or body.get("format") != FORMAT:
@@ -255,13 +303,22 @@ def read_manifest(path: Path) -> Manifest:
         manifest: Manifest = msgspec.convert(body, Manifest)
     except msgspec.ValidationError:
         raise damaged from None
-    if any(PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts for name in manifest.files):
+    if not all(map(_stays_inside, manifest.files)):
         raise damaged
+    if isinstance(path, Address) and linked_of(manifest):
+        raise FolderError(
+            f"{path} links to videos elsewhere, and a remote folder may not lead outside itself. Upload it with "
+            "`rl-prep push`, which takes them along."
+        )
     return manifest
 
 
 def digest(value: object) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=msgspec.to_builtins).encode())
+
+
+def entry_of(data: bytes) -> FileEntry:
+    return FileEntry(len(data), xxhash.xxh3_128_hexdigest(data))
 
 
 def array_digest(array: Array) -> str:

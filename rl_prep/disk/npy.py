@@ -16,7 +16,7 @@ import numpy as np
 
 Header = tuple[tuple[int, ...], bool, np.dtype[Any]]  # the shape, whether the order is Fortran's, and the type
 
-_MOST_HEADER_BYTES = 1 << 16
+MOST_HEADER_BYTES = 1 << 16
 
 _parsing = threading.Lock()
 # A child that is forked in the middle of a parse would otherwise find the lock taken for good.
@@ -28,7 +28,7 @@ def _parse(header: bytes, is_version_1: bool) -> Header:
     parse = np.lib.format.read_array_header_1_0 if is_version_1 else np.lib.format.read_array_header_2_0
     try:
         with _parsing:
-            shape, fortran, dtype = parse(io.BytesIO(header), max_header_size=_MOST_HEADER_BYTES)
+            shape, fortran, dtype = parse(io.BytesIO(header), max_header_size=MOST_HEADER_BYTES)
     except (ValueError, SyntaxError, TokenError) as error:
         raise ValueError("an array's header is corrupt") from error
     if min(shape, default=0) < 0:
@@ -40,7 +40,7 @@ def read_header(stream: IO[bytes]) -> Header:
     """The stream is left at the first value."""
     is_version_1 = np.lib.format.read_magic(stream) == (1, 0)
     size = stream.read(2 if is_version_1 else 4)
-    return _parse(size + stream.read(min(int.from_bytes(size, "little"), _MOST_HEADER_BYTES)), is_version_1)
+    return _parse(size + stream.read(min(int.from_bytes(size, "little"), MOST_HEADER_BYTES)), is_version_1)
 
 
 def load_array(path: Path) -> "np.memmap[Any, Any]":

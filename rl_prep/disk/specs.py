@@ -16,7 +16,7 @@ class Spec(msgspec.Struct, omit_defaults=True, kw_only=True):
 
 
 class Origin(Spec, kw_only=True):
-    """Where the episodes came from. The last three are for the Hub."""
+    """Where the episodes came from. The revision, the commit and the subdir are for the Hub."""
 
     name: str
     format: str
@@ -24,6 +24,7 @@ class Origin(Spec, kw_only=True):
     revision: str | None = None
     commit: str | None = None
     subdir: str | None = None
+    license: str | None = None  # as the source's card names it
 
 
 class LeftOut(Spec, kw_only=True):

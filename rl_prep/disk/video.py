@@ -2,7 +2,7 @@
 
 import errno
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice, pairwise
@@ -14,6 +14,7 @@ import numpy as np
 from rl_prep.core.arrays import Array
 from rl_prep.disk.images import BadFrame, check_size
 from rl_prep.disk.orientation import orientation_of, upright_size
+from rl_prep.disk.remote_file import File, Passing, Reader, RemoteFile
 
 INDEX = np.dtype([("pts", "<i8"), ("key", "?")])
 
@@ -38,33 +39,39 @@ class VideoFacts:
     tick: float  # the seconds in one unit of pts
     size: tuple[int, int]  # once upright
     orientation: int
+    hash: str | None  # of a remote file, which so is downloaded only once
 
 
-def open_video(path: Path) -> tuple[av.container.InputContainer, av.VideoStream]:
-    try:
-        file = av.open(str(path), options=_OPTIONS)
-    except av.FFmpegError as error:
-        raise problem_of(error, was_open=False) from None
-    if not file.streams.video or file.streams.video[0].codec_context is None:
-        with file:
-            raise UnreadVideo(
-                "FFmpeg has no decoder for its codec" if file.streams.video else "the file has no video stream"
-            )
-    file.streams.video[0].codec_context.thread_count = 1  # the callers already run one decoder a core
-    return file, file.streams.video[0]
+class OpenVideo:
+    def __init__(self, path: File, reader: Reader | None = None) -> None:
+        self._reader = reader or (path.open() if isinstance(path, RemoteFile) else None)
+        with self.reading(was_open=False):
+            self.file = av.open(self._reader or str(path), "r", options=_OPTIONS)
+        videos = self.file.streams.video
+        if not videos or videos[0].codec_context is None:
+            with self.file:
+                raise UnreadVideo("FFmpeg has no decoder for its codec" if videos else "the file has no video stream")
+        self.stream = videos[0]
+        self.stream.codec_context.thread_count = 1  # the callers already run one decoder a core
+
+    @contextmanager
+    def reading(self, was_open: bool = True) -> Iterator[None]:
+        """Gives FFmpeg's errors in our words. A download that failed is never taken for damage, or for the end."""
+        with self._reader.checked() if self._reader else nullcontext():
+            try:
+                yield
+            except av.FFmpegError as error:
+                raise _problem_of(error, was_open) from None
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[av.container.InputContainer, av.VideoStream]]:
-    file, stream = open_video(path)
-    try:
-        with file:
-            yield file, stream
-    except av.FFmpegError as error:
-        raise problem_of(error, was_open=True) from None
+def _opened(path: File, reader: Reader | None = None) -> Iterator[tuple[av.container.InputContainer, av.VideoStream]]:
+    video = OpenVideo(path, reader)
+    with video.reading(), video.file:
+        yield video.file, video.stream
 
 
-def problem_of(error: av.FFmpegError, was_open: bool) -> BadFrame:
+def _problem_of(error: av.FFmpegError, was_open: bool) -> BadFrame:
     if isinstance(error, av.InvalidDataError | av.EOFError):
         return BadFrame(f"the video is damaged ({error.strerror})" if was_open else "it is cut short, or is no video")
     if error.errno == errno.EINVAL and not was_open:  # how FFmpeg refuses a format that is not on the list
@@ -78,7 +85,7 @@ def may_misplace_frames(file: av.container.InputContainer) -> bool:
 
 
 @lru_cache(1024)
-def _check_order(path: Path, version: tuple[int, int], most: int | None) -> None:
+def _check_order(path: File, version: object, most: int | None) -> None:
     """Decode up to `most` frames, whose time stamps must rise. `version` tells a file from one that replaced it."""
     with _opened(path) as (file, stream):
         stamps = (frame.pts or 0 for frame in islice(file.decode(stream), most))
@@ -86,12 +93,11 @@ def _check_order(path: Path, version: tuple[int, int], most: int | None) -> None
             raise UnreadVideo("it has B-frames in an AVI container, which does not say in what order they are shown")
 
 
-def check_order(path: Path, most: int | None) -> None:
-    status = path.stat()
-    _check_order(path, (status.st_size, status.st_mtime_ns), most)
+def check_order(path: File, most: int | None) -> None:
+    _check_order(path, ((status := path.stat()).st_size, status.st_mtime_ns) if isinstance(path, Path) else None, most)
 
 
-def _orientation(path: Path) -> int:
+def _orientation(path: File) -> int:
     """PyAV shows a video's display matrix only on its decoded frames."""
     matrix = None
     with _opened(path) as (file, stream), suppress(av.InvalidDataError):  # damage is reported with its row, later
@@ -122,9 +128,10 @@ def _extents(table: Array) -> Array:
     return np.stack([starts, np.maximum.accumulate(table["start"] + table["size"])], 1)
 
 
-def examine(path: Path) -> VideoFacts:
+def examine(path: File) -> VideoFacts:
     """List a video's frames. All but the first are decoded only where their order is in doubt."""
-    with _opened(path) as (file, stream):
+    passing = Passing(path) if isinstance(path, RemoteFile) else None
+    with _opened(path, passing) as (file, stream):
         stored_size = stream.codec_context.height, stream.codec_context.width
         check_size(*stored_size)
         _check_tones(stream)
@@ -142,4 +149,5 @@ def examine(path: Path) -> VideoFacts:
         size = upright_size(stored_size, orientation)
         table = np.array(sorted(frames), [*INDEX.descr, ("start", "<i8"), ("size", "<i8")])
         index = table[["pts", "key"]].astype(INDEX)
-        return VideoFacts(index, _extents(table), float(stream.time_base or 0), size, orientation)
+        tick = float(stream.time_base or 0)
+        return VideoFacts(index, _extents(table), tick, size, orientation, passing.hash() if passing else None)

@@ -15,18 +15,21 @@ from rl_prep.core.progress import quiet
 from rl_prep.disk.manifest import MANIFEST, StoreManifest, digest, read_manifest
 from rl_prep.ingest.asking import Call
 from rl_prep.ingest.leftovers import account_for_files, ignore
-from rl_prep.ingest.prepared import download, prepared_manifest
+from rl_prep.ingest.prepared import download
 from rl_prep.ingest.reading import Reading
-from rl_prep.ingest.store import write_store
+from rl_prep.ingest.store import links, write_store
 from rl_prep.jobs.engine import Engine, Threads, open_engine
 from rl_prep.jobs.job import check_output, start_job
+from rl_prep.remote.address import as_address, is_address, is_on_hub
 from rl_prep.sources.account import accounting
 from rl_prep.sources.formats.registry import open_source
 from rl_prep.sources.mapping import Mapping
 from rl_prep.sources.options import FetchOptions
 from rl_prep.sources.places.base import Files
+from rl_prep.sources.places.bucket import BucketFiles, downloads_for
 from rl_prep.sources.places.folder import LocalFiles
 from rl_prep.sources.places.in_memory import on_disk
+from rl_prep.sources.places.remote import RemoteSource
 from rl_prep.sources.questions import Asked
 
 
@@ -37,8 +40,9 @@ def fetch(source: Any, out: StrPath, **options: Any) -> Path: ...
 def fetch(source: Any, out: StrPath | None = None, **options: Any) -> Path | str:
     """Read episodes into a store, and return `out`. With `plan=True`, return their mapping as TOML instead.
 
-    `source` is a Hub id or URL, a folder, a file, a `datasets.Dataset`, or any iterable of episodes that are dicts of
-    arrays. The options are those of `rl-prep fetch`, with underscores. Calling it again resumes an interrupted job.
+    `source` is a Hub id or URL, a bucket's address, a folder, a file, a `datasets.Dataset`, or any iterable of episodes
+    that are dicts of arrays. The options are those of `rl-prep fetch`, with underscores. Calling it again resumes an
+    interrupted job.
     """
     chosen, is_named = FetchOptions.of(options), isinstance(source, str | os.PathLike)
     if out is None and not chosen.plan:
@@ -51,18 +55,22 @@ def fetch(source: Any, out: StrPath | None = None, **options: Any) -> Path | str
             near = call.out.absolute().parent if call.out and not chosen.plan else Path(tempfile.gettempdir())
             source = stack.enter_context(on_disk(source, chosen.split, near))
             call = replace(call, options=replace(chosen, split=None))
-        if chosen.plan or not call.out:
-            return _plan(*_open_files(source, call.options.with_mapping()), call)
-        engine, out = stack.enter_context(open_engine(chosen)), call.out
+        out = None if chosen.plan else call.out
+        downloads = stack.enter_context(downloads_for(out))
+        if out is None:
+            return _plan(*_open_files(source, call.options.with_mapping(), None, downloads), call)
+        engine = stack.enter_context(open_engine(chosen))
         while True:
             try:
-                _fetch(*_open_files(source, call.options.with_mapping()), out, engine)
+                _fetch(*_open_files(source, call.options.with_mapping(), out, downloads), out, engine)
                 return out
             except Asked as asked:
                 call = replace(call, options=call.options.with_entries(call.ask(asked.questions[0])))
 
 
-def _open_files(source: StrPath, options: FetchOptions) -> tuple[Files, FetchOptions]:
+def _open_files(
+    source: StrPath, options: FetchOptions, out: Path | None, downloads: Path
+) -> tuple[Files, FetchOptions]:
     """The source's files, and the options with whatever a Hub address adds. A path that exists wins over a Hub id."""
     if source and Path(source).expanduser().exists():
         if options.revision:
@@ -70,13 +78,21 @@ def _open_files(source: StrPath, options: FetchOptions) -> tuple[Files, FetchOpt
                 f"--revision is for the Hub, but {source} is a path on this machine. Leave it out, or give a URL."
             )
         return LocalFiles(Path(source).expanduser(), options.subdir), options
+    if is_address(source) and not is_on_hub(str(source)):
+        return BucketFiles(as_address("source", source), options, out, downloads), options
     from huggingface_hub import constants
 
+    from rl_prep.remote.hub_address import parse_address
     from rl_prep.sources.places.hub import HubFiles
-    from rl_prep.sources.places.hub_address import parse_address
 
-    repo, options = parse_address(os.fspath(source), options, constants.ENDPOINT)
-    return HubFiles(repo, options.revision, options.subdir), options
+    repo, said = parse_address(os.fspath(source), constants.ENDPOINT)
+    for name, value in said.items():
+        if getattr(options, name) not in (None, value):
+            raise OptionError(
+                f"The address gives {name} {value!r}, but --{name} is {getattr(options, name)!r}. Give only one."
+            )
+    options = replace(options, **said)  # type: ignore[arg-type]
+    return HubFiles(repo, options, out), options
 
 
 def _reading(files: Files, options: FetchOptions) -> Reading:
@@ -97,8 +113,8 @@ def _job_key(out: Path, fingerprint: str, reading: Reading) -> str:
 
 
 def _fetch(files: Files, options: FetchOptions, out: Path, engine: Engine) -> None:
-    if manifest := prepared_manifest(files):
-        download(files, manifest, out, options.overwrite)
+    if isinstance(files, RemoteSource) and files.is_prepared:
+        download(files.address, out, options)
         return
     with accounting() as left_out:
         reading = _reading(files, options)
@@ -111,22 +127,24 @@ def _fetch(files: Files, options: FetchOptions, out: Path, engine: Engine) -> No
             if job and questions:
                 raise Asked(*questions)
             if job:
+                files.check_room(inputs)
                 store = write_store(job, engine, reading, fingerprint)
                 job.finish(
                     StoreManifest(
-                        format_version=store.format_version,
+                        format_version=3 if job.linked else store.format_version,
                         source=files.origin(reading.layout.title, fingerprint),
                         options=options.saved(),
                         store=store,
                         mapping=msgspec.to_builtins(reading.layout.mapping),
                         left_out=left_out,
+                        linked=links(job, reading, store, out),
                     )
                 )
 
 
 def _plan(files: Files, options: FetchOptions, call: Call) -> str:
     """What the format does not state is tested on the first parts, in a folder that is then thrown away."""
-    if prepared_manifest(files):
+    if isinstance(files, RemoteSource) and files.is_prepared:
         raise OptionError(f"rl-prep wrote {files.label}, so it has no mapping to plan. Fetch it without --plan.")
     with accounting(), tempfile.TemporaryDirectory(prefix="rl-prep-plan-") as folder:
         try:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import chain, groupby, islice, pairwise
 from math import prod
+from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
@@ -158,12 +159,13 @@ def _frame_bytes(reading: Reading, scratch: ScratchTable, camera: str) -> int:
     return len(frame) if isinstance(frame, bytes) else frame.nbytes
 
 
-def expected_bytes(reading: Reading, scratch: ScratchTable, rows: StoreRows) -> int:
+def expected_bytes(reading: Reading, scratch: ScratchTable, rows: StoreRows, out: Path) -> int:
     """An estimate of the store's size from the number of kept rows, and each camera's first frame."""
     source, layout = reading.source, reading.layout
     row = sum(4 * prod(shape) for shape in layout.shapes.values())
     row += sum(_frame_bytes(reading, scratch, name) for name in layout.cameras if name not in layout.videos)
-    videos = sum(source.files.sizes.get(name, 0) for name in reading.needed) if layout.videos else 0
+    are_copied = layout.videos and not (reading.options.link or source.files.shares_with(out))
+    videos = sum(source.files.sizes.get(name, 0) for name in reading.needed) if are_copied else 0
     return len(rows.ranges) * row + videos
 
 

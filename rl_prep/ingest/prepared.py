@@ -1,45 +1,52 @@
-"""A folder that rl-prep wrote, found on the Hub. It needs no reading, and is downloaded as it is."""
+"""A folder that rl-prep wrote, found at an address. It needs no reading, and is downloaded as it is."""
 
 from functools import partial
 from pathlib import Path
 
-from rl_prep.core.errors import DataError
-from rl_prep.disk.manifest import MANIFEST, Manifest, StoreManifest, is_output, parents_of, read_manifest
-from rl_prep.disk.workspace import Workspace
+from rl_prep.core.errors import FolderError, OptionError
+from rl_prep.core.messages import listing
+from rl_prep.disk.folder import Folder, size_faults
+from rl_prep.disk.journal import JOURNAL
+from rl_prep.disk.manifest import MANIFEST, digest, entry_of
 from rl_prep.jobs.engine import Threads
 from rl_prep.jobs.job import Task, start_job
-from rl_prep.jobs.output import command_of
-from rl_prep.sources.places.base import Files
+from rl_prep.jobs.output import command_of, replace_files
+from rl_prep.remote.address import Address
+from rl_prep.sets.carrying import carried_files
+from rl_prep.sources.options import FetchOptions
+
+_DOWNLOADS = 4
 
 
-def prepared_manifest(files: Files) -> Manifest | None:
-    is_ours = files.remote and MANIFEST in files.sizes and is_output(files.path(MANIFEST).parent)
-    return read_manifest(files.root.folder) if is_ours else None
-
-
-def _copy(name: str, path: Path, space: Workspace) -> None:
-    space.copy(name, path)
-
-
-def download(files: Files, manifest: Manifest, out: Path, overwrite: bool) -> None:
-    if parents := parents_of(manifest):
-        raise DataError(
-            f"{files.label} is {manifest.title} that only points to {parents[0].path}. Download the two together, with "
-            "`hf download --repo-type dataset`."
+def download(address: Address, out: Path, options: FetchOptions) -> None:
+    if unused := [f"--{name.replace('_', '-')}" for name in options.changed() if name not in ("revision", "subdir")]:
+        raise OptionError(
+            f"rl-prep wrote {address}, so it is downloaded as it is. Leave out {listing(unused)}. To train on it "
+            "where it lies, give the Loader its address."
         )
-    if isinstance(manifest, StoreManifest) and manifest.recording:
-        raise DataError(f"{files.label} is a recorded store. Download it with `hf download --repo-type dataset`.")
-    with start_job(out, manifest.job, overwrite, command_of(manifest)) as job:
+    files = carried_files(folder := Folder(address))
+    manifest, overwrite = files.pop(MANIFEST).source, options.overwrite
+    assert isinstance(manifest, bytes)
+    beside = [
+        name for name in files if name not in (folder.journal.manifest if folder.journal else folder.manifest).files
+    ]
+    for name in (
+        name for name in files if name.endswith(JOURNAL) and (out / name).exists() and (out / MANIFEST).exists()
+    ):
+        if entry_of((out / name).read_bytes()) != files[name].entry:
+            raise FolderError(
+                f"{out} has other recorded episodes than {address}, and not even --overwrite replaces those. Choose "
+                "another folder, or delete this one first."
+            )
+    if (out / MANIFEST).exists() and (out / MANIFEST).read_bytes() == manifest:
+        overwrite = overwrite or bool(size_faults(out, {name: files[name].entry for name in beside}))
+    with start_job(out, folder.manifest.job, overwrite, command_of(folder.manifest)) as job:
         if job:
-            files.get(manifest.files)
-            job.need_room(sum(entry.size for entry in manifest.files.values()), "Choose another disk.")
+            job.need_room(sum(file.entry.size for file in files.values()), "Choose another disk.")
             tasks = [
-                Task(f"copy-{number}", entry.size, partial(_copy, name, files.root.path(name)), entry.hash)
-                for number, (name, entry) in enumerate(manifest.files.items())
+                Task(f"copy-{digest(name)}", file.entry.size, partial(file.copy, name), file.entry.hash)
+                for name, file in files.items()
             ]
-            job.run(Threads(), "Copying", "B", tasks)
-            if wrong := [name for name, entry in job.files.items() if entry != manifest.files[name]]:
-                raise DataError(
-                    f"{wrong[0]} in {files.label} is not what its manifest says. It has to be uploaded again."
-                )
-            job.finish(manifest)
+            job.run(Threads(options.workers or _DOWNLOADS), "Downloading", "B", tasks)
+            replace_files(job.space.root, out, beside, ())
+            job.put_in_place(manifest, files.keys() - set(beside))

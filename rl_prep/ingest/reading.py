@@ -1,5 +1,6 @@
 """The first half of `fetch`: choosing a source's parts, drafting their mapping, and reading their rows."""
 
+import logging
 import re
 from collections.abc import Collection, Sequence
 from functools import cached_property
@@ -7,11 +8,11 @@ from functools import cached_property
 import msgspec
 import numpy as np
 
-from rl_prep.core import clocks
+from rl_prep.core import clocks, names
 from rl_prep.core.arrays import Array
 from rl_prep.core.errors import DataError
 from rl_prep.core.messages import count
-from rl_prep.core.progress import note
+from rl_prep.core.progress import note, quiet
 from rl_prep.core.ranges import Ranges
 from rl_prep.disk.manifest import digest
 from rl_prep.ingest import blocks
@@ -21,6 +22,7 @@ from rl_prep.ingest.rows import StoreRows, stated_episodes, store_rows, without_
 from rl_prep.ingest.scratch import ScratchFile, ScratchTable, scratch_tasks
 from rl_prep.jobs.engine import Engine
 from rl_prep.jobs.job import Job
+from rl_prep.sources.account import accounting
 from rl_prep.sources.drafting import Draft, draft
 from rl_prep.sources.episodes import EPISODE_NUMBER, Part, Source, Unit, units_of
 from rl_prep.sources.files.errors import reading
@@ -87,10 +89,21 @@ class Reading:
         if self._spares:
             self._survey_first()
         else:
+            if source.files.remote and not options.plan:
+                source.files.check_room(self._foreseen())
             self.survey.add(self.parts if source.files.remote else parts)
         self.draft = self._drafted()
         self.warnings: list[str] = []
         self.notes: list[str] = []
+
+    def _foreseen(self) -> list[str]:
+        """The tables and the videos, as far as they are known before any is downloaded."""
+        source, asked = self.source, (*self.options.camera, *self.options.roles.get("frames", ()))
+        chosen = {names.match(name, source.filmed) for name in asked}
+        cameras = [name for name in source.filmed if name in chosen or not (asked or "frames" in self.options.roles)]
+        with accounting(), quiet(logging.ERROR):  # what is left out is said once it is certain
+            videos = source.needs(self.parts, cameras) if source.filmed or source.videos else ()
+        return [*(name for part in self.parts for name in source.tables(part)), *videos]
 
     def _survey_first(self) -> None:
         for part in self.source.parts:
@@ -197,7 +210,7 @@ class Reading:
             found = cut(scratch.runs(), scratch.units, self.layout, self.by_part) if scratch.rows else None
             if found and read < len(self.units) and _has_enough(found, read - 1, self.options):
                 files = f"{count(read, 'file')} of {len(self.units):,}"
-                note(f"Found the episodes in the first {files}, and left the rest on the Hub.")
+                note(f"Found the episodes in the first {files}, and downloaded no more.")
                 self.units, self._spares = self.units[:read], False
                 break
         if found is None:

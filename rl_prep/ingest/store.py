@@ -1,13 +1,14 @@
 """The second half of `fetch`: writing a store, testing its mapping against it, and writing it again if need be."""
 
 from math import prod
+from pathlib import Path
 
 from rl_prep.core import names
 from rl_prep.core.messages import listing, shell_word
 from rl_prep.core.progress import note, warn
 from rl_prep.disk.episode_table import EPISODES_FILE
 from rl_prep.disk.folder import ListedFiles
-from rl_prep.disk.manifest import digest
+from rl_prep.disk.manifest import Linked, digest
 from rl_prep.disk.specs import EXTENTS_SUFFIX, ColumnSpec, StoreSpec
 from rl_prep.ingest import checks
 from rl_prep.ingest.columns import write_columns
@@ -38,7 +39,9 @@ def _write(
 ) -> StoreSpec:
     source, layout = reading.source, reading.layout
     source.files.get(reading.needed)
-    job.need_room(expected_bytes(reading, scratch, rows), "Use --max-episodes or --camera, or choose another disk.")
+    job.need_room(
+        expected_bytes(reading, scratch, rows, job.out), "Use --max-episodes or --camera, or choose another disk."
+    )
     job.space.save(EPISODES_FILE, rows.table)
     columns, num_actions = write_columns(job, reading, scratch, rows, own_ids, reading.reading_key(fingerprint))
     for column in columns:
@@ -64,6 +67,14 @@ def _write(
         cameras=[cameras[name] for name in layout.cameras],
         fps=layout.mapping.fps or fps,
     )
+
+
+def links(job: Job, reading: Reading, store: StoreSpec, start: Path) -> Linked | None:
+    """How a store in the folder `start` finds the videos that were left at the source."""
+    names = {
+        file.file: str(file.source) for camera in store.cameras for file in camera.files if file.file in job.linked
+    }
+    return reading.source.files.link(names, start) if names else None
 
 
 def _say_how(layout: Layout, rows: StoreRows) -> None:
@@ -108,6 +119,7 @@ def write_store(job: Job, engine: Engine, reading: Reading, fingerprint: str) ->
     evidence: dict[str, str | None] = {}  # for each arrangement of the rows that was tested
     while True:
         job.space.written.clear()
+        job.linked.clear()
         scratch, cut, rows = reading.rows(job, engine, fingerprint)
         questions = list(checks.check_colors(reading, None if reading.options.plan else job.work / "colors.png"))
         if questions and not reading.options.plan:
@@ -115,7 +127,9 @@ def write_store(job: Job, engine: Engine, reading: Reading, fingerprint: str) ->
         found: list[checks.Fact | Question] = list(filter(None, [checks.alignment_of_fillers(reading, rows)]))
         if not found:
             store = _write(job, engine, reading, scratch, rows, cut.own_ids, fingerprint)
-            written = open_set(ListedFiles(job.space.root, job.files), store)
+            written = open_set(
+                ListedFiles(job.space.root, job.files, links(job, reading, store, job.space.root)), store
+            )
             if (tested := job.files[EPISODES_FILE].hash) not in evidence:
                 found += checks.check_bounds(reading, rows, written)
                 evidence[tested] = checks.evidence_of(written) if not found or reading.options.plan else None
@@ -136,6 +150,8 @@ def write_store(job: Job, engine: Engine, reading: Reading, fingerprint: str) ->
     store.fingerprint = digest([store.without_descriptions(), contents])
     _say_how(reading.layout, rows)
     _say_alignment(reading.layout, store)
+    if reading.options.link and not job.linked:
+        warn("--link leaves videos where they are, and this source has none. Everything is in the store.")
     account_for_arrays(reading)
     checks.check_last_states(reading, rows)
     for message in reading.notes:

@@ -1,4 +1,4 @@
-"""Copying videos into the store as they are, and finding the frame of each row in them."""
+"""Copying or linking videos into the store as they are, and finding the frame of each row in them."""
 
 import posixpath
 from collections.abc import Mapping
@@ -13,8 +13,9 @@ from rl_prep.core.errors import DataError
 from rl_prep.core.messages import count, listing
 from rl_prep.core.progress import warn
 from rl_prep.disk.camera import frame_runs
-from rl_prep.disk.manifest import digest
+from rl_prep.disk.manifest import FileEntry, digest, hash_file
 from rl_prep.disk.npy import load_array
+from rl_prep.disk.remote_file import File, RemoteFile
 from rl_prep.disk.specs import EXTENTS_SUFFIX, CameraSpec, VideoFile
 from rl_prep.disk.workspace import Workspace
 from rl_prep.ingest.frames import CopiedFrames, camera_spec
@@ -25,7 +26,6 @@ from rl_prep.jobs.engine import Engine
 from rl_prep.jobs.job import Job, Task
 from rl_prep.sources.episodes import TimedClip
 from rl_prep.sources.files.errors import examined
-from rl_prep.sources.places.root import Root
 from rl_prep.sources.questions import Answer, Asked, Question
 
 
@@ -33,18 +33,24 @@ class _CopiedVideo(msgspec.Struct):
     file: VideoFile
     size: Size
     tick: float  # the seconds in one unit of its time stamps
+    linked: FileEntry | None = None
 
 
-def _copy(root: Root, name: str, episode: int, stem: str, space: Workspace) -> _CopiedVideo:
-    facts = examined(root.path(name), f"{name}, the video of episode {episode}", "use --episodes")
-    file = stem + posixpath.splitext(name)[1]
-    space.copy(file, root.path(name))
+def _copy(video: File, name: str, episode: int, stem: str, how: str, space: Workspace) -> _CopiedVideo:
+    facts = examined(video, f"{name}, the video of episode {episode}", "use --episodes")
+    file, linked = stem + posixpath.splitext(name)[1], None
+    if isinstance(video, RemoteFile):
+        linked = FileEntry(video.size, str(facts.hash))
+    elif how == "link":
+        linked = FileEntry(video.stat().st_size, hash_file(video))
+    else:
+        (space.share if how == "share" else space.copy)(file, video)
     index = space.save(f"{stem}.index.npy", facts.index)
     extents = space.save(stem + EXTENTS_SUFFIX, facts.extents)
     spec = VideoFile(
         file=file, count=len(facts.index), index=index, extents=extents, source=name, orientation=facts.orientation
     )
-    return _CopiedVideo(spec, facts.size, facts.tick)
+    return _CopiedVideo(spec, facts.size, facts.tick, linked)
 
 
 def _frame_at(times: Array, seconds: float) -> int:
@@ -118,16 +124,20 @@ def _copies(
 ) -> list[_CopiedVideo]:
     """`videos` has an episode of each, for messages."""
     number, files = reading.layout.cameras.index(camera), reading.source.files
+    how = "link" if reading.options.link else "share" if files.shares_with(job.out) else "copy"
     tasks = [
         Task(
             f"video-{number}-file-{part}",
             files.sizes.get(name, 0),
-            partial(_copy, files.root, name, episode, f"frames/{number}/{part:05d}"),
-            digest([key, name]),
+            partial(_copy, files.video(name), name, episode, f"frames/{number}/{part:05d}", how),
+            digest([key, name, reading.options.link]),
         )
         for part, (name, episode) in enumerate(videos.items())
     ]
-    return msgspec.convert(job.run(engine, f"Copying {camera}", "B", tasks), list[_CopiedVideo])
+    label = f"{'Indexing' if reading.options.link else 'Copying'} {camera}"
+    copies = msgspec.convert(job.run(engine, label, "B", tasks), list[_CopiedVideo])
+    job.linked |= {copy.file.file: copy.linked for copy in copies if copy.linked}
+    return copies
 
 
 def _times(job: Job, copy: _CopiedVideo) -> Array:

@@ -30,8 +30,18 @@ from rl_prep.core.errors import DataError, FolderError, NoRoom, OptionError, Una
 from rl_prep.core.messages import count, size_text
 from rl_prep.core.progress import note, track, warn
 from rl_prep.disk.folder import checked_reading, size_faults
-from rl_prep.disk.manifest import MANIFEST, RECORDING, WORK, Listing, Manifest, is_output, read_manifest, seal
-from rl_prep.disk.workspace import SCRATCH, Workspace, replacing
+from rl_prep.disk.manifest import (
+    MANIFEST,
+    RECORDING,
+    WORK,
+    Listing,
+    Manifest,
+    is_output,
+    own_files,
+    read_manifest,
+    seal,
+)
+from rl_prep.disk.workspace import SCRATCH, Send, Workspace, replacing
 from rl_prep.jobs.engine import Engine
 from rl_prep.jobs.output import check_command, command_of, replace_files, sync_folders
 
@@ -63,10 +73,11 @@ def _parsed(receipt: bytes) -> _Receipt:
     return msgspec.convert(json.loads(receipt), _Receipt)
 
 
-def _perform(work: Path, task: Task) -> _Receipt:
+def _perform(work: Path, send: Send | None, task: Task) -> _Receipt:
     if not work.is_dir():
-        raise FolderError(f"A worker cannot see {work.parent}. Put the output on a file system that all nodes share.")
-    space = Workspace(work / "files")
+        what = "RL_PREP_CACHE" if send else "the output"
+        raise FolderError(f"A worker cannot see {work.parent}. Put {what} on a file system that all nodes share.")
+    space = Workspace(work / "files", send)
     (work / "receipts" / task.name).unlink(missing_ok=True)
     with checked_reading():
         receipt = json.dumps(msgspec.to_builtins(_Receipt(task.call(space), space.written, task.inputs))).encode()
@@ -77,9 +88,10 @@ def _perform(work: Path, task: Task) -> _Receipt:
 
 class Job:
     def __init__(self, out: Path, key: str, command: str) -> None:
-        self.out, self.key, self._command = out, key, command
+        self.out, self.label, self.key, self._command = out, str(out), key, command
         self.work = out.absolute() / WORK
         self.space = Workspace(self.work / "files")
+        self.linked: Listing = {}  # files that the output lists, but that stay at their source
         self._seen: set[str] = set()  # the tasks that this run has come to before
 
     def _receipt(self, task: Task) -> _Receipt | None:
@@ -87,7 +99,10 @@ class Job:
             receipt = _parsed((self.work / "receipts" / task.name).read_bytes())
         except (FileNotFoundError, ValueError, msgspec.ValidationError):
             return None
-        return None if receipt.inputs != task.inputs or size_faults(self.space.root, receipt.files) else receipt
+        return None if receipt.inputs != task.inputs or self.is_missing(receipt.files) else receipt
+
+    def is_missing(self, files: Listing) -> bool:
+        return bool(size_faults(self.space.root, files))
 
     def is_kept(self, task: Task) -> bool:
         return self._receipt(task) is not None
@@ -100,7 +115,9 @@ class Job:
             note(f"{label}: keeping {count(len(receipts), 'finished task')} of {len(tasks):,} from an earlier run.")
         self._seen.update(task.name for task in tasks)
         with track(label, sum(task.weight for task in left) if label else 0, unit) as advance:
-            fresh = engine.map([(partial(_perform, self.work, task), task.weight) for task in left], advance)
+            fresh = engine.map(
+                [(partial(_perform, self.work, self.space.send, task), task.weight) for task in left], advance
+            )
         receipts.update(zip((task.name for task in left), fresh, strict=True))
         for receipt in receipts.values():
             self.space.written.update(receipt.files)
@@ -119,23 +136,29 @@ class Job:
     @property
     def files(self) -> Listing:
         """The size and hash of each file of the output so far."""
-        return {name: entry for name, entry in sorted(self.space.written.items()) if not name.startswith(SCRATCH)}
+        files = self.space.written | self.linked
+        return {name: files[name] for name in sorted(files) if not name.startswith(SCRATCH)}
+
+    def sealed(self, manifest: Manifest) -> bytes:
+        return seal(msgspec.structs.replace(manifest, job=self.key, files=self.files))
 
     def finish(self, manifest: Manifest) -> None:
-        files = self.files
-        old = read_manifest(self.out).files if (self.out / MANIFEST).exists() else {}
-        if taken := [name for name in files if name not in old and os.path.lexists(self.out / name)]:
+        self.put_in_place(self.sealed(manifest), self.files.keys() - self.linked)
+
+    def put_in_place(self, manifest: bytes, files: Iterable[str]) -> None:
+        old = own_files(read_manifest(self.out)) if (self.out / MANIFEST).exists() else {}
+        if taken := [name for name in sorted(files) if name not in old and os.path.lexists(self.out / name)]:
             raise FolderError(f"{self.out / taken[0]} is in the way, and rl-prep did not write it. Move it elsewhere.")
         with replacing(self.work / "old.json") as file:
             file.write(json.dumps(list(old)).encode())
         with replacing(self.work / MANIFEST) as file:
-            file.write(seal(msgspec.structs.replace(manifest, job=self.key, files=files)))
+            file.write(manifest)
         self.move_into_place()
 
     def move_into_place(self) -> None:
         """Every step here can be repeated after a kill."""
         old = json.loads((self.work / "old.json").read_bytes())
-        replace_files(self.space.root, self.out, read_manifest(self.work).files, old)
+        replace_files(self.space.root, self.out, own_files(read_manifest(self.work)), old)
         os.replace(self.work / MANIFEST, self.out / MANIFEST)
         sync_folders([self.out])
         self.clear()
@@ -153,7 +176,7 @@ class Job:
         """The command that fetched a store has nothing to do there, also once episodes were recorded into it."""
         if (self.out / MANIFEST).exists():
             manifest = read_manifest(self.out)
-            if overwrite or manifest.job != self.key or size_faults(self.out, manifest.files):
+            if overwrite or manifest.job != self.key or size_faults(self.out, own_files(manifest)):
                 check_command(self.out, command_of(manifest), self._command)
         elif (self.work / RECORDING).exists():
             check_command(self.out, "record", self._command)
@@ -169,7 +192,7 @@ class Job:
                 f"{self.out} already holds {manifest.title} made from another input or with other options. "
                 "Add --overwrite to replace it, or choose another folder."
             )
-        return not size_faults(self.out, manifest.files)
+        return not size_faults(self.out, own_files(manifest))
 
     def mark(self, key: str) -> None:
         with replacing(self.work / "job") as file:
@@ -252,7 +275,7 @@ def locked(job: Job) -> Iterator[None]:
                 if (job.work / RECORDING).exists()
                 else "Another rl-prep command is writing"
             )
-            raise FolderError(f"{other} {job.out}. Wait for it, or choose another folder.")
+            raise FolderError(f"{other} {job.label}. Wait for it, or choose another folder.")
         _held[place] = lock
         try:
             yield
@@ -288,6 +311,10 @@ def settle(out: Path) -> None:
                 job.move_into_place()
 
 
+def say_finished(out: object) -> None:
+    note(f"{out} is already finished, with this input and these options. Nothing to do.")
+
+
 @contextmanager
 def start_job(out: Path, key: str, overwrite: bool, command: str, afresh: bool = False) -> Iterator[Job | None]:
     """Give the job to carry out, or None where `out` already holds its result. Call `check_output` first.
@@ -295,11 +322,10 @@ def start_job(out: Path, key: str, overwrite: bool, command: str, afresh: bool =
     `afresh` goes with `overwrite`, and also discards the work of an earlier run with the same key.
     """
     job = Job(out, key, command)
-    done = f"{out} is already finished, with this input and these options. Nothing to do."
     with explaining(out):
         job.check_command(overwrite)
         if not job.work.exists() and job.is_finished(overwrite):
-            note(done)
+            say_finished(out)
             yield None
             return
         with locked(job), checked_reading():
@@ -309,7 +335,7 @@ def start_job(out: Path, key: str, overwrite: bool, command: str, afresh: bool =
             job.check_command(overwrite)  # another writer may have finished meanwhile
             if job.is_finished(overwrite):
                 job.clear()
-                note(done)
+                say_finished(out)
                 yield None
                 return
             if afresh:

@@ -30,7 +30,7 @@ def command_of(manifest: Manifest) -> str:
     return "build" if isinstance(manifest, DatasetManifest) else "shard"
 
 
-def check_command(out: Path, owner: str, command: str) -> None:
+def check_command(out: object, owner: str, command: str) -> None:
     """A slip in -o must not cost a store its frames."""
     if owner != command:
         raise FolderError(

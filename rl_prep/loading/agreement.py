@@ -6,6 +6,7 @@ to open their loaders. Each rank's n-th loader of one kind is taken to be the sa
 
 import json
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ def _shared_store() -> Any:
 
 
 def _refuse_race(source: Source, rank: int) -> None:
-    if rank and is_recorded_elsewhere(path := source.whole.store.folder.path):
+    if rank and isinstance(path := source.whole.store.folder.path, Path) and is_recorded_elsewhere(path):
         raise OptionError(
             f"Another process records into {path}, so the ranks could see different episodes. Initialize "
             "torch.distributed first, with torch 2.8 or newer. Or refresh on rank 0 alone, and give its "
@@ -58,13 +59,14 @@ class Agreement:
 
     def opened(self, source: Source, rank: int) -> Source:
         """As the first rank to ask has it. A dataset has fixed episodes, so only a recorded store needs this."""
-        manifest = source.made.folder.manifest
-        if self.is_settled or not (isinstance(manifest, StoreManifest) and not manifest.parents):
+        manifest, path = source.made.folder.manifest, source.made.folder.path
+        if self.is_settled or not (
+            isinstance(manifest, StoreManifest) and not manifest.parents and isinstance(path, Path)
+        ):
             return source
         if (store := _shared_store()) is None:
             _refuse_race(source, rank)
             return source
-        path = source.made.folder.path
         if (path / JOURNAL).exists() or (path / WORK / RECORDING).exists():  # perhaps only since this rank opened it
             source = _at(
                 source, json.loads(store.compare_set(self._key(source, "opened"), "", json.dumps(source.states)))

@@ -20,8 +20,8 @@ from rl_prep.batches.normalize import AS_BYTES, Normalizer
 from rl_prep.core.arrays import Array
 from rl_prep.core.draws import Draws
 from rl_prep.core.plans import Finish, Plan, Read, convert
-from rl_prep.core.streams import Stream
-from rl_prep.disk.manifest import digest
+from rl_prep.core.streams import BFLOAT16, Stream
+from rl_prep.disk.manifest import KeySpec, digest
 from rl_prep.recipes.samples import Samples
 from rl_prep.sets.dataset import Dataset
 
@@ -175,6 +175,19 @@ class Batcher:
             elif parts[key][0].dtype != dtype:
                 parts[key] = [tensor.view(dtype) for tensor in parts[key]]
         return [dict(zip(parts, tensors, strict=True)) for tensors in zip(*parts.values(), strict=True)]
+
+
+def key_specs(batcher: Batcher) -> dict[str, KeySpec]:
+    def spec(part: Array | Read) -> KeySpec:
+        if is_texts(part):
+            return KeySpec(TEXT, ())
+        if isinstance(part, Read) and part.stream.is_camera:
+            return KeySpec(batcher.normalizer.dtype_name, part.shape[1:])
+        if isinstance(part, Read) and part.is_bfloat16:
+            return KeySpec(BFLOAT16, part.shape[1:])
+        return KeySpec((part.values if isinstance(part, Read) else part).dtype.name, part.shape[1:])
+
+    return {key: spec(part) for key, part in batcher.first_plan().keys.items()}
 
 
 # Loaders and samplers that release 0.2 pickled name this module.

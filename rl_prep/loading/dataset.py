@@ -21,9 +21,11 @@ from rl_prep.core.progress import quiet, warn
 from rl_prep.disk.manifest import CompactManifest, StoreManifest, array_digest
 from rl_prep.loading.batcher import Batch, Batcher, TorchNormalizer, remembered_cropping
 from rl_prep.loading.collation import as_samples
+from rl_prep.loading.drawing import parse_size
 from rl_prep.loading.epoch import NumberInEpoch, SharedEpoch, is_forwarded
 from rl_prep.loading.source import Source
 from rl_prep.recipes.base import Recipe
+from rl_prep.remote.address import Address
 from rl_prep.sets.choice import Choice
 from rl_prep.sets.dataset import open_dataset
 from rl_prep.sets.scaling import Scaling
@@ -45,7 +47,7 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
 
     def __init__(
         self,
-        path: StrPath,
+        path: StrPath | Address,
         recipe: Recipe | None = None,
         *,
         split: str = "train",
@@ -61,6 +63,7 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
         exclude: Ids | None = None,
         where: Sequence[str] = (),
         rows: Sequence[str] = (),
+        disk_cache: int | str | None = None,
     ) -> None:
         self._seed = whole("seed", seed)
         is_again, states = "_reopen" in vars(self), vars(self).get("_store_states")
@@ -71,9 +74,11 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
         normalizer = TorchNormalizer.of(normalize or defaults.normalize, dtype or defaults.dtype)
         size = None if resize is None else parse_resize(resize)
         cropping = remembered_cropping(dataset).overridden(crop, shift, draw_per)
-        source = Source(
-            dataset, dataset, split, chosen, rows, size, fit, normalizer, cropping, vars(self).get("_recent_rows")
+        recent, kept = (
+            vars(self).get("_recent_rows"),
+            None if disk_cache is None else parse_size("disk_cache", disk_cache),
         )
+        source = Source(dataset, dataset, split, chosen, rows, size, fit, normalizer, cropping, recent, kept)
         _open(self, (states and source.at(states)) or source)
         if recipe is not None and not is_again:
             recipe.check_chosen(self._batcher.dataset.set)
@@ -95,6 +100,7 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
             shift=shift,
             draw_per=draw_per,
             rows=rows,
+            disk_cache=disk_cache,
             **asdict(chosen),
         )
 

@@ -17,7 +17,7 @@ BY_PLACE = ("step", "episode")  # any other `sample_by` names a column
 
 def parse_size(name: str, value: Any) -> int:
     try:
-        return 0 if name == "cache" and str(value) in ("0", "False") else parse_bytes(value)
+        return 0 if name != "pool" and str(value) in ("0", "False") else parse_bytes(value)
     except ValueError:
         raise OptionError(f'{name} must be a size in bytes, or one such as "4GB", not {value!r}.') from None
 
@@ -42,6 +42,7 @@ class Drawing:
     order: str
     pool: int | str
     cache: int | str | None
+    disk_cache: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.sample_by, str):

@@ -20,7 +20,7 @@ from rl_prep.loading.agreement import Agreement
 from rl_prep.loading.batcher import Batch
 from rl_prep.loading.dataset import EpisodeDataset
 from rl_prep.loading.device import Mover, checked_device, own_device
-from rl_prep.loading.drawing import Drawing
+from rl_prep.loading.drawing import Drawing, parse_size
 from rl_prep.loading.iteration import Iteration, Setup, Transform, accelerate_processes
 from rl_prep.loading.schedule import (
     Place,
@@ -97,6 +97,7 @@ class Loader:
         order: str = "global",
         pool: int | str = "2GB",
         cache: int | str | None = None,
+        disk_cache: int | str | None = None,
         recent: int | None = None,
         transform: Transform | None = None,
         rank: int | None = None,
@@ -120,7 +121,8 @@ class Loader:
         given |= {"fit": fit, "crop": crop, "shift": shift, "draw_per": draw_per}
         given |= {"episodes": episodes, "exclude": exclude, "where": where or None, "rows": rows or None}
         opening = {name: value for name, value in given.items() if value is not None}
-        drawing = Drawing(bool(shuffle), weights, sample_by, shares, order, pool, cache)
+        kept = None if disk_cache is None else parse_size("disk_cache", disk_cache)
+        drawing = Drawing(bool(shuffle), weights, sample_by, shares, order, pool, cache, kept)
         self._supply = open_supply(data, opening, batch_size, self._drop_last, drawing, recent)
         self.dataset = self._supply.dataset  # None over ready-made shards
         self._device, self._transform, self._infinite = checked_device(device), transform, infinite

@@ -1,6 +1,7 @@
 """Making one rank's numbered batches from samples, which is what a loader's threads run."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -12,10 +13,11 @@ import numpy as np
 
 from rl_prep.batches.buffers import Buffers
 from rl_prep.batches.executor import Executor
-from rl_prep.batches.pool import Aside, Block, Caches, Pool, from_caches
+from rl_prep.batches.pool import Aside, Block, Caches, Pool, from_caches, reserve
 from rl_prep.core.arrays import Array
 from rl_prep.core.draws import Draws
-from rl_prep.core.plans import Plan
+from rl_prep.core.plans import Plan, Read
+from rl_prep.disk import downloads
 from rl_prep.disk.folder import MOST_MAPS, maps_are_scarce
 from rl_prep.disk.read_ahead import disk_is_busy
 from rl_prep.loading.batcher import Batcher, Made, Pending, TorchNormalizer
@@ -23,11 +25,14 @@ from rl_prep.loading.blocks import BlockOrder
 from rl_prep.loading.order import Order
 from rl_prep.loading.schedule import Schedule
 from rl_prep.loading.streams import StreamOrder
+from rl_prep.remote.service import soon
 
 _AHEAD_SAMPLES, _AHEAD_VALUES, _AHEAD_BATCHES = 16_384, 2 << 20, 64
 _GROUP_BYTES, _GROUP_BATCHES = 32 << 20, 8
 _FEWEST_AHEAD = 16
 _GROUPS_AHEAD = 3  # how far asking the disk runs ahead of making batches
+REQUESTS_AHEAD, _BYTES_AHEAD = 512, 1 << 30
+_IDLE_GROUPS = 8  # after so many without a download, all is taken to be in the caches, until there is one
 
 Group = tuple[int, int, int]  # an epoch, a first batch and a count
 Work = Callable[[], Made]
@@ -43,6 +48,32 @@ class BatchMaker(Protocol):
 
     def work(self, groups: Iterator[Group], aside: Aside | None) -> Iterator[Work]:
         """The call that makes each group."""
+
+
+def _sample_bytes(read: Read) -> int:
+    return read.rows.size * prod(read.stream.shape) * read.stream.carrier.itemsize
+
+
+def _holding(held: object, make: Callable[..., Made], group: Group) -> Made:
+    return make(*group)
+
+
+def downloading_ahead(
+    groups: Iterator[Group], reserve: Callable[..., object], make: Callable[..., Made], requests: int, size: int
+) -> Iterator[Work]:
+    """Each group's work, whose downloads began some groups before. A batch takes about `requests`, and at most `size`
+    bytes. The lead grows from none, so that the first batch waits behind no other."""
+    most = max(min(REQUESTS_AHEAD // requests, _BYTES_AHEAD // max(size, 1)), 1) + 1
+    coming: deque[tuple[object, Group]] = deque()
+    lead, seen, idle = 0, downloads.started(), 0
+    for group in groups:
+        seen, idle = downloads.started(), idle + 1 if seen == downloads.started() else 0
+        coming.append((soon(reserve, *group) if idle < most + _IDLE_GROUPS else None, group))
+        while sum(count for _, (*_, count) in coming) > min(lead, most):
+            lead += 2
+            yield partial(_holding, coming[0][0], make, coming.popleft()[1])
+    while coming:
+        yield partial(_holding, coming[0][0], make, coming.popleft()[1])
 
 
 class FromSamples:
@@ -67,6 +98,7 @@ class FromSamples:
         self._executor = replace(plain, buffers=buffers or plain.buffers, decoded=self._decoded if caches else None)
         ahead = min(self._batches_a_plan(), max(pace or _AHEAD_BATCHES, _FEWEST_AHEAD))
         self._has_bulk = any(stream.is_camera or stream.derived for stream in batcher.samples.streams)
+        self._is_remote = any(stream.is_remote for stream in batcher.samples.streams)
         self._group = min(ahead, self._batches_a_fill()) if self._has_bulk and ahead > 1 else ahead
         self._ahead = ahead - ahead % self._group
         self._lock = threading.Lock()
@@ -130,7 +162,21 @@ class FromSamples:
         batches = self.batcher.batches(pending, self.schedule.batch_size, self._late, executor)
         return batches, pending.frame_keys if self._late else []
 
+    def _reserve(self, epoch: int, first: int, count: int) -> object:
+        """A fault here comes up again when the batches are made."""
+        parts = self.plan(epoch, self.schedule.positions(first, count)).keys.values()
+        reads = [read for read in parts if isinstance(read, Read) and read.stream.is_remote]
+        found = (source for read in reads for source in read.stream.sources(read.rows.reshape(-1)))
+        return [reserve(self._caches, stream, rows) for stream, _, rows in found]
+
     def work(self, groups: Iterator[Group], aside: Aside | None) -> Iterator[Work]:
+        make = partial(self._make, self._executor)
+        if self._is_remote and self.batcher.samples.plans_ahead:
+            size = self.schedule.batch_size * sum(map(_sample_bytes, self.batcher.first_plan().bulk.values()))
+            return downloading_ahead(groups, self._reserve, make, self.schedule.batch_size, size)
+        return self._reading_ahead(groups, aside)
+
+    def _reading_ahead(self, groups: Iterator[Group], aside: Aside | None) -> Iterator[Work]:
         groups, later = tee(groups)
         can_plan_twice = self._has_bulk and self.batcher.samples.plans_ahead  # that must not call the user's code twice
         for group, coming in zip_longest(groups, islice(later, _GROUPS_AHEAD, None)):
@@ -164,8 +210,8 @@ class FromBlocks(FromSamples):
         return partial(self._make, executor, *group)
 
     def work(self, groups: Iterator[Group], aside: Aside | None) -> Iterator[Work]:
-        if not self.batcher.encoded:
+        if not (self.batcher.encoded or self._is_remote):
             return super().work(groups, aside)
-        pool = Pool(self.batcher.samples, self.order.blocks.bounds, [*self.batcher.encoded], self._caches)
-        ahead = self.order.blocks.ahead(self.schedule.world_size) if aside else 0
+        pool = Pool(self.batcher.samples, self.order.blocks.bounds, [*self.batcher.encoded], self._caches, soon)
+        ahead = self.order.blocks.ahead(self.schedule.world_size) if aside or self._is_remote else 0
         return starmap(partial(self._from, pool), pool.serve(map(self._needs, groups), ahead, aside))

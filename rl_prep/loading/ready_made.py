@@ -1,7 +1,7 @@
 """Whole batches from ready-made shards."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -20,10 +20,15 @@ from rl_prep.core.ranges import Ranges
 from rl_prep.disk.folder import ListedFiles
 from rl_prep.disk.manifest import ReadyMadeManifest, ShardFile
 from rl_prep.disk.read_ahead import Mapped, ReadAhead
+from rl_prep.disk.remote_file import RemoteFile
+from rl_prep.disk.remote_tensors import RemoteBatches
 from rl_prep.loading.batcher import Batch, Made, TorchNormalizer, on_tensors
-from rl_prep.loading.makers import Group, Work
+from rl_prep.loading.makers import REQUESTS_AHEAD, Group, Work, downloading_ahead
 from rl_prep.loading.schedule import Schedule
+from rl_prep.remote.service import soon
 from rl_prep.sets.dataset import saved_recipe
+
+_BATCHES_AHEAD = 32
 
 
 class ReadyMade:
@@ -33,11 +38,14 @@ class ReadyMade:
         if choice("split", split, ("train", "val")) not in manifest.shards:
             raise OptionError(f"{folder.path} has no val split. Make one with --val, such as --val 0.1.")
         self._folder, self.manifest, self.files = folder, manifest, manifest.shards[split]
+        self.is_remote = bool(folder.remote)
         self.recipe = saved_recipe(manifest.selection)
         self.normalizer = TorchNormalizer.of(manifest.batches.normalize, manifest.batches.dtype)
 
-    def load(self, file: ShardFile) -> list[Batch]:
-        batches: list[Batch] = torch.load(self._folder.file(file.file), weights_only=True, mmap=True)
+    def load(self, file: ShardFile) -> Sequence[Batch]:
+        if isinstance(path := self._folder.file(file.file), RemoteFile):
+            return RemoteBatches(path)
+        batches: list[Batch] = torch.load(path, weights_only=True, mmap=True)
         return batches
 
     def check(self, asked: dict[str, Any]) -> None:
@@ -71,7 +79,8 @@ class FromReadyMade:
         self._files, self._counts, self._shuffle, self.schedule = shards.files, counts, shuffle, schedule
         self.normalizer, self.aliases = shards.normalizer, shards.recipe.aliases
         self._lock, self._ahead = threading.Lock(), ReadAhead()
-        self._load = lru_cache(4)(lambda number: shards.load(shards.files[number]))
+        self._shards, load = shards, lambda number: shards.load(shards.files[number])
+        self._load = lru_cache(_BATCHES_AHEAD + 4 if shards.is_remote else 4)(partial(soon, load))
         self._epoch: tuple[int, Array, Ranges] | None = None
         self._cuts = schedule.batch_size > 1
 
@@ -83,7 +92,8 @@ class FromReadyMade:
             places[:moved] = Permutation(moved, key(self.schedule.seed, *stream))[places[:moved]]
         return places
 
-    def _saved(self, epoch: int, position: int) -> Batch:
+    def _find(self, epoch: int, position: int) -> tuple[Sequence[Batch], int]:
+        """A file's batches, and a place among them."""
         with self._lock:
             if self._epoch is None or self._epoch[0] != epoch:
                 files = self._shuffled(len(self._files), epoch, "files")
@@ -92,7 +102,11 @@ class FromReadyMade:
             (turn,), (place,) = ranges.locate(np.array([position]))
             file = int(files[turn])
             saved = self._load(file)
-        chosen: Batch = saved[self._shuffled(int(self._counts[file]), epoch, file)[place]]
+        return saved.result(), int(self._shuffled(int(self._counts[file]), epoch, file)[place])
+
+    def _saved(self, epoch: int, position: int) -> Batch:
+        saved, place = self._find(epoch, position)
+        chosen = saved[place]
         tensors = [value for value in chosen.values() if isinstance(value, torch.Tensor)]
         self._ahead.ask(np.arange(len(tensors)), lambda some: _mapped([tensors[place] for place in some]))
         return chosen
@@ -106,8 +120,13 @@ class FromReadyMade:
         }
         return convert(samples, _stacked, self.aliases)
 
-    def _make(self, epoch: int, first: int) -> Made:
-        positions, size = self.schedule.positions(first, 1), self.schedule.size
+    def _reserve(self, epoch: int, first: int, count: int) -> object:
+        numbers = self.schedule.positions(first, count) % self.schedule.size // self.schedule.batch_size
+        found = [self._find(epoch, number) for number in set(numbers.tolist())]
+        return [saved.reserve(place) for saved, place in found if isinstance(saved, RemoteBatches)]
+
+    def _make(self, epoch: int, first: int, count: int) -> Made:
+        positions, size = self.schedule.positions(first, count), self.schedule.size
         if self._cuts:
             batch = self._cut(epoch, positions % size)
         else:
@@ -117,7 +136,10 @@ class FromReadyMade:
         return [batch], []
 
     def work(self, groups: Iterator[Group], aside: Aside | None) -> Iterator[Work]:
-        return (partial(self._make, epoch, first) for epoch, first, _ in groups)
+        if not self._shards.is_remote:
+            return (partial(self._make, *group) for group in groups)
+        size = max(self._shards.manifest.files[file.file].size // file.batches for file in self._files)
+        return downloading_ahead(groups, self._reserve, self._make, REQUESTS_AHEAD // _BATCHES_AHEAD, 4 * size)
 
 
 def _stacked(values: list[Any]) -> Any:

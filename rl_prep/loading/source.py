@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 from rl_prep.batches.cropping import Cropping
 from rl_prep.core.arrays import Size
@@ -26,8 +27,11 @@ class Source:
     normalizer: TorchNormalizer
     cropping: Cropping
     recent: int | None = None
+    disk_cache: int | None = None
 
     def batcher(self) -> Batcher:
+        if self.disk_cache is not None:
+            self.whole.store.keep_on_disk(self.disk_cache)
         dataset = self.whole.narrowed(self.chosen, self.split)
         dataset = newest(dataset, self.split, self.recent) if self.recent else dataset
         batcher = Batcher(dataset.resized(self.size, self.fit), self.split, self.normalizer, self.cropping)
@@ -52,8 +56,8 @@ class Source:
 
     def refreshed(self) -> "Source":
         path = self.whole.store.folder.path
-        if (path / WORK).is_dir() and not (path / MANIFEST).exists():  # a command is just moving its files into place
-            return self
+        if isinstance(path, Path) and (path / WORK).is_dir() and not (path / MANIFEST).exists():
+            return self  # a command is just moving its files into place
         store = store_at(self.whole.store)
         if not (store and has_been(store, self.states[1])):
             raise FolderError(f"{path} was replaced, and no longer has this loader's episodes. Open it anew.")

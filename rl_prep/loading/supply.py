@@ -13,7 +13,7 @@ from rl_prep.batches.pool import Caches
 from rl_prep.core.arrays import Array
 from rl_prep.core.errors import OptionError
 from rl_prep.core.messages import size_option
-from rl_prep.core.options import StrPath, as_path, whole
+from rl_prep.core.options import StrPath, whole
 from rl_prep.core.plans import Aliases
 from rl_prep.core.progress import quiet, warn
 from rl_prep.disk.folder import ListedFiles
@@ -31,6 +31,8 @@ from rl_prep.loading.schedule import Schedule
 from rl_prep.loading.source import Source
 from rl_prep.loading.streams import StreamOrder
 from rl_prep.recipes.samples import Samples
+from rl_prep.remote.address import as_place
+from rl_prep.remote.connect import pinned
 
 
 class Supply(ABC):
@@ -203,6 +205,8 @@ class _Samples(Supply):
             advise_blocks(batcher_of(self._data), room_for(batcher_of(self._data), self._cache))
 
     def maker(self, schedule: Schedule, mover: Mover, pace: int | None) -> BatchMaker:
+        if self._drawing and self._drawing.disk_cache is not None:
+            batcher_of(self._data).dataset.store.keep_on_disk(self._drawing.disk_cache)
         if self.decodes and self.shuffle and not schedule.rank and not self._has_advised:
             self._has_advised = True
             self._advise(schedule)
@@ -269,11 +273,12 @@ def open_supply(
         if opening:
             raise OptionError(f"Give {next(iter(opening))} to the EpisodeDataset, not to a Loader that is handed one.")
         return _recent(data, batch_size, drawing, recent)
-    path = as_path("data, unless it is an EpisodeDataset,", data)
+    path = pinned(as_place("data, unless it is an EpisodeDataset,", data))
     if not isinstance(manifest := read_manifest(path), ReadyMadeManifest):
         return _recent(EpisodeDataset(path, **opening), batch_size, drawing, recent)
     split = opening.pop("split", "train")
-    shards = ReadyMade(ListedFiles(path, manifest.files), manifest, split)
+    (files := ListedFiles(path, manifest.files)).keep_on_disk(drawing.disk_cache or 0)
+    shards = ReadyMade(files, manifest, split)
     others = {"sample_by": drawing.sample_by != "step" or None, "order": drawing.order != "global" or None}
     shards.check({**opening, "batch_size": batch_size, "weights": drawing.weights, "recent": recent, **others})
     return _Batches(shards, split, drawing.shuffle, drop_last)

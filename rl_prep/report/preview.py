@@ -1,5 +1,6 @@
 """`preview`: a contact sheet of samples, or an episode as a GIF."""
 
+import io
 import operator
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -14,6 +15,8 @@ from rl_prep.core.options import StrPath, as_path, whole
 from rl_prep.core.progress import note
 from rl_prep.disk.workspace import replacing
 from rl_prep.recipes.cards import Card, Panel, place, signals, under
+from rl_prep.remote.address import Address, as_place
+from rl_prep.remote.connect import pinned
 from rl_prep.report.drawing import ACCENT, FAINT, INK, bar_tile, frame_tile, join, line_plot, outlined, text
 from rl_prep.report.shown import MOST_GIF_FRAMES, Shown, for_gif, for_places, for_sheet
 
@@ -59,6 +62,14 @@ def _sheet_rows(shown: Shown) -> Iterator[Image.Image]:
             yield join([_card(shown, card, peers) for card in cards[start : start + across]], across=True, gap=16)
 
 
+def draw_sheet(shown: Shown) -> bytes:
+    """As a PNG."""
+    file, details = io.BytesIO(), PngInfo()
+    details.add_text("Software", _SIGNATURE)
+    join(list(_sheet_rows(shown)), across=False, gap=8, margin=10).save(file, "PNG", pnginfo=details)
+    return file.getvalue()
+
+
 def _gif_frames(shown: Shown) -> Iterator[Image.Image]:
     samples = list(map(shown.recipe.moment, shown.groups[""]))
     cameras = [name for name in under(samples[0], "pixel_values", "observations") if name in shown.frame_keys]
@@ -102,7 +113,7 @@ def _parse_places(value: Any) -> list[tuple[int, int]]:
 
 
 def preview(
-    path: StrPath,
+    path: StrPath | Address,
     out: StrPath,
     *,
     split: str = "train",
@@ -116,12 +127,12 @@ def preview(
 
     `at` names the samples by their episode and step, in either split.
     """
-    path, out = as_path("path", path), as_path("out", out)
+    folder, out = pinned(as_place("path", path)), as_path("out", out)
     _check_target(out, overwrite)
     if out.suffix.lower() == ".gif":
         if at is not None:
             raise OptionError("--at chooses the samples on a .png sheet. For a .gif, give --episode.")
-        first, *rest = _gif_frames(for_gif(path, split, episode))
+        first, *rest = _gif_frames(for_gif(folder, split, episode))
         if len(rest) + 1 == MOST_GIF_FRAMES:
             note(f"The GIF stops after {MOST_GIF_FRAMES:,} steps.")
         with replacing(out) as file:
@@ -130,11 +141,9 @@ def preview(
     if episode is not None:
         raise OptionError("--episode chooses what a .gif plays. For other samples on a sheet, use --seed or --at.")
     if at is None:
-        shown = for_sheet(path, split, whole("--samples", samples, 1), whole("--seed", seed))
+        shown = for_sheet(folder, split, whole("--samples", samples, 1), whole("--seed", seed))
     else:
-        shown = for_places(path, _parse_places(at), whole("--seed", seed))
-    details = PngInfo()
-    details.add_text("Software", _SIGNATURE)
+        shown = for_places(folder, _parse_places(at), whole("--seed", seed))
     with replacing(out) as file:
-        join(list(_sheet_rows(shown)), across=False, gap=8, margin=10).save(file, "PNG", pnginfo=details)
+        file.write(draw_sheet(shown))
     return out

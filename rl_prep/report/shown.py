@@ -19,6 +19,7 @@ from rl_prep.loading.ready_made import ReadyMade
 from rl_prep.recipes.base import Recipe
 from rl_prep.recipes.cards import Sample
 from rl_prep.recipes.windows import Windows
+from rl_prep.remote.address import Address
 from rl_prep.sets.dataset import Dataset, open_dataset
 
 MOST_GIF_FRAMES = 1000
@@ -51,7 +52,7 @@ def _no_episode(episode: int | None, ids: Array) -> OptionError:
     return OptionError(f"There is no episode {episode} here. Give --episode one of: {listing(ids, 20)}.")
 
 
-def _ready_made(path: Path, split: str) -> ReadyMade | None:
+def _ready_made(path: Path | Address, split: str) -> ReadyMade | None:
     folder = Folder(path)
     return ReadyMade(folder, folder.manifest, split) if isinstance(folder.manifest, ReadyMadeManifest) else None
 
@@ -85,7 +86,7 @@ def _sheet_of_shards(shards: ReadyMade, count: int) -> Shown:
     return Shown(shards.recipe, shards.manifest.frame_keys, groups)
 
 
-def for_sheet(path: Path, split: str, count: int, seed: int) -> Shown:
+def for_sheet(path: Path | Address, split: str, count: int, seed: int) -> Shown:
     if shards := _ready_made(path, split):
         return _sheet_of_shards(shards, count)
     batcher = _batcher(open_dataset(path), split)
@@ -109,7 +110,7 @@ def _in_order(recipe: Recipe, frame_keys: list[str], found: dict[Place, Sample],
     return Shown(recipe, frame_keys, {"": [found[place] for place in places]})
 
 
-def for_places(path: Path, places: list[Place], seed: int) -> Shown:
+def for_places(path: Path | Address, places: list[Place], seed: int) -> Shown:
     found: dict[Place, Sample] = {}
     if isinstance(manifest := Folder(path).manifest, ReadyMadeManifest):
         for shards in filter(None, (_ready_made(path, split) for split in manifest.shards)):
@@ -140,7 +141,7 @@ def _episode_of_shards(shards: ReadyMade, episode: int | None) -> Shown:
     return Shown(shards.recipe, shards.manifest.frame_keys, {"": [by_step[step] for step in sorted(by_step)]})
 
 
-def for_gif(path: Path, split: str, episode: int | None) -> Shown:
+def for_gif(path: Path | Address, split: str, episode: int | None) -> Shown:
     """An episode's samples in the order of their steps. Only ready-made shards keep their own recipe."""
     if shards := _ready_made(path, split):
         return _episode_of_shards(shards, episode)

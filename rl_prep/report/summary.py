@@ -10,6 +10,7 @@ from rl_prep.core.options import StrPath
 from rl_prep.disk.folder import Folder
 from rl_prep.disk.manifest import CompactManifest, ReadyMadeManifest, StoreManifest
 from rl_prep.disk.specs import Counts
+from rl_prep.remote.address import Address
 from rl_prep.report.column_findings import column_findings, still_findings
 from rl_prep.report.duplicates import duplicate_findings
 from rl_prep.report.episode_table import episode_table
@@ -19,7 +20,7 @@ from rl_prep.report.scan import Scanned, scan
 from rl_prep.report.scores import score_figures
 from rl_prep.report.statistics import column_statistics
 from rl_prep.sets.dataset import Dataset, open_dataset
-from rl_prep.sets.scaling import SCALING_FILE, Scaling
+from rl_prep.sets.scaling import SCALING_FILE, saved_scaling
 
 
 def _overview(folder: Folder, counts: Counts) -> Json:
@@ -31,7 +32,7 @@ def _overview(folder: Folder, counts: Counts) -> Json:
     if not isinstance(manifest, StoreManifest):
         facts["selection"] = manifest.selection
     if SCALING_FILE in manifest.files:
-        facts["scaling"] = Scaling.load(folder.file(SCALING_FILE)).columns
+        facts["scaling"] = saved_scaling(folder).columns
     if isinstance(manifest, CompactManifest | ReadyMadeManifest):
         facts["batches"] = manifest.batches
     if isinstance(manifest, ReadyMadeManifest):
@@ -80,7 +81,7 @@ def _cameras(dataset: Dataset, scanned: list[Scanned]) -> Json:
     return cameras
 
 
-def inspect(path: StrPath, *, frames: bool = True, score: str | None = None) -> Json:
+def inspect(path: StrPath | Address, *, frames: bool = True, score: str | None = None) -> Json:
     """What a folder holds and what is wrong with its episodes, as `rl-prep inspect --json` prints it.
 
     Statistics come from the training split. Counts and findings cover every kept episode. `frames=False` skips
@@ -89,7 +90,7 @@ def inspect(path: StrPath, *, frames: bool = True, score: str | None = None) -> 
     folder = Folder(path)
     if isinstance(folder.manifest, ReadyMadeManifest) and score is None:
         return _overview(folder, folder.manifest.origin) | {"findings": [], "exclude": ""}
-    dataset = open_dataset(path)
+    dataset = open_dataset(folder.path if isinstance(folder.path, Address) else path)
     scored = {} if score is None else {"score": score_figures(dataset, score)}
     episodes, train = dataset.set.episodes, dataset.split("train")
     columns = {name: column_statistics(train.set, name, dataset.seed) for name in train.set.columns}

@@ -80,7 +80,7 @@ def build(
     recipe.check_savable()
     recipe.check_chosen(dataset.set)
     dataset.check_finite()
-    check_output(out, [dataset.folder.path, *dataset.store.paths])
+    check_output(out, dataset.paths)
     samples = {split: dataset.samples(split) for split in dataset.splits}
     pointer = dataset.store.pointer(out)
     overwrite = overwrite or _extends(out, source, made)

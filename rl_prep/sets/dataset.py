@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -31,9 +32,10 @@ from rl_prep.recipes.base import Recipe
 from rl_prep.recipes.registry import RECIPES
 from rl_prep.recipes.samples import Samples, Split
 from rl_prep.recipes.windows import Windows
+from rl_prep.remote.address import Address
 from rl_prep.sets.choice import Choice
 from rl_prep.sets.measures import Fitted, Measures, scaled_as
-from rl_prep.sets.scaling import SCALING_FILE, Scaling
+from rl_prep.sets.scaling import SCALING_FILE, Scaling, saved_scaling
 from rl_prep.sets.split import KEPT_FILE, VAL_FILE, Holdout, held_out
 from rl_prep.sets.store import Store, open_store
 
@@ -75,6 +77,11 @@ class Dataset:
     pool: Mapping[str, Array] = field(default_factory=dict)
     is_narrowed: bool = False  # whether `set` holds a choice of the store's episodes
     later: Later | None = None  # None where an earlier release did not save its choice
+
+    @property
+    def paths(self) -> list[Path]:
+        """Every folder on this machine that it reads."""
+        return [self.folder.path, *self.store.paths] if isinstance(self.folder.path, Path) else []
 
     @property
     def splits(self) -> list[str]:
@@ -269,7 +276,7 @@ def implied_later(spec: SamplesSpec) -> Later | None:
     return None if spec.episodes else Later(val=spec.val or None, seed=spec.seed if spec.val else 0)
 
 
-def open_dataset(path: StrPath, seed: int = 0, contents: str | None = None) -> Dataset:
+def open_dataset(path: StrPath | Address, seed: int = 0, contents: str | None = None) -> Dataset:
     """Open a store, a dataset or compact shards. `seed` and the `contents` that it had serve a bare store."""
     folder = Folder(path, contents)
     store = open_store(folder, contents)
@@ -287,7 +294,7 @@ def open_dataset(path: StrPath, seed: int = 0, contents: str | None = None) -> D
     saved = {split: arrays(files) for split, files in (spec.fixed or {}).items()}
     recipe, pool = saved_recipe(spec), arrays(spec.pool)
     train = Split("train", split_of(kept, val_ids, "train"), spec.seed, saved.get("train", {}), pool=pool)
-    fitted = Fitted(Scaling.load(folder.file(SCALING_FILE)), spec.scaled) if spec.scaled else None
+    fitted = Fitted(saved_scaling(folder), spec.scaled) if spec.scaled else None
     measures = Measures(recipe, train, fitted)
     later = (folder.manifest.later if isinstance(folder.manifest, DatasetManifest) else None) or implied_later(spec)
     return Dataset(

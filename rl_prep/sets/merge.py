@@ -25,7 +25,7 @@ from rl_prep.jobs.job import check_output, settle, start_job
 from rl_prep.sets.joining import SOURCE, SOURCE_EPISODE, Matching, common_rate, merged_set
 from rl_prep.sets.origins import ORIGINS_FILE, Origins, copies, episode_keys
 from rl_prep.sets.split import Selection
-from rl_prep.sets.store import Store, find_store, open_parent, opened
+from rl_prep.sets.store import Store, find_store, open_parent, opened, parent_path
 
 _ALIKE_LEVELS = 6  # the mean difference between two encodings of one frame, at a thumbnail's size
 
@@ -53,10 +53,11 @@ class _Input:
 
     def __init__(self, path: Path, out: Path) -> None:
         self.path, self.store = path, find_store(Folder(path))
+        self.own_path = Path(str(self.store.folder.path)).resolve()  # differs where it was given by a dataset
         store, self.is_flat = self.store, bool(self.store.merge and self.store.merge.is_flat)
         if self.is_flat and store.merge:
             self.merge, self.origins = store.merge, store.origins
-            self.pointers = _moved(store.pointers, store.folder.path.resolve(), out.resolve())
+            self.pointers = _moved(store.pointers, self.own_path, out.resolve())
             first = self.origins.table[: self.merge.episodes[0]]
             sample = merged_set([self.parent(0).set], self.merge.first(1), store.spec, first)
         else:
@@ -100,7 +101,7 @@ class _Input:
         return manifest.left_out if self.is_flat and isinstance(manifest, StoreManifest) else []
 
     def is_merged_at(self, path: Path) -> bool:
-        return self.is_flat and self.path.resolve() == self.store.folder.path.resolve() == path.resolve()
+        return self.is_flat and self.path.resolve() == self.own_path == path.resolve()
 
     def holds(self, other: "_Input") -> bool:
         ours, theirs = (episode_keys(one.origins.table[one.is_kept], "recording") for one in (self, other))
@@ -111,7 +112,7 @@ class _Input:
 def _moved(pointers: list[Parent], start: Path, out: Path) -> list[Parent]:
     if start == out:
         return pointers
-    return [Parent(os.path.relpath(os.path.join(start, own.path), out), own.checksum, own.contents) for own in pointers]
+    return [Parent(os.path.relpath(str(parent_path(start, own)), out), own.checksum, own.contents) for own in pointers]
 
 
 def _command(inputs: Sequence[_Input], out: Path, options: MergeOptions) -> str:

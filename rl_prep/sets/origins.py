@@ -34,6 +34,12 @@ FIRST_RECORDED = -(1 << 62)
 _HASHED_ROWS, _CHUNK_VALUES = 8, 1 << 21
 
 
+def plain_path(folder: Folder) -> Path:
+    """For naming a source after its folder, wherever that lies."""
+    path = folder.path
+    return Path(os.path.abspath(path) if isinstance(path, Path) else f"{path.root}/{path.key}")
+
+
 @dataclass(frozen=True)
 class Origins:
     names: Sequence[str]
@@ -42,7 +48,7 @@ class Origins:
 
     @staticmethod
     def first_held(folder: Folder, fingerprint: str, ids: Array) -> "Origins":
-        manifest, path = folder.manifest, Path(os.path.abspath(folder.path))
+        manifest, path = folder.manifest, plain_path(folder)
         # On the Hub, the source's fingerprint is that of all its splits, each of which counts its episodes from 0.
         files: object = fingerprint
         if isinstance(manifest, StoreManifest):

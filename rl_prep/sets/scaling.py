@@ -12,8 +12,11 @@ from rl_prep.core.arrays import Array
 from rl_prep.core.errors import FolderError, OptionError
 from rl_prep.core.messages import listing
 from rl_prep.core.options import StrPath, as_path
+from rl_prep.disk.folder import Folder
 from rl_prep.disk.manifest import is_output
 from rl_prep.disk.workspace import replacing
+from rl_prep.remote.address import Place, as_place
+from rl_prep.remote.connect import read_small
 
 SCALING_FILE = "scaling.json"
 
@@ -53,15 +56,12 @@ class Scaling:
 
     @classmethod
     def load(cls, path: StrPath) -> "Scaling":
-        """Read a scaling.json, or the one in a folder."""
-        path = as_path("path", path)
-        file = path / SCALING_FILE if path.is_dir() else path
-        if not file.is_file():
+        """Read a scaling.json, or the one in a folder, here or at an address."""
+        place = as_place("path", path)
+        is_folder = place.is_dir() if isinstance(place, Path) else not place.name.endswith(".json")
+        if (data := read_small(file := place / SCALING_FILE if is_folder else place)) is None:
             raise FolderError(f"{file} does not exist. Give a dataset that was built with --scale, or its shards.")
-        try:
-            return cls(msgspec.json.decode(file.read_bytes(), type=dict[str, Scale]))
-        except msgspec.DecodeError as error:
-            raise FolderError(f"{file} is not a scaling file, or is damaged ({error}). Copy it again.") from None
+        return cls(_parsed(data, file))
 
     def save(self, path: StrPath) -> Path:
         """Write to a .json file, or else to scaling.json in the folder `path`. Returns the file."""
@@ -120,3 +120,14 @@ def _like(values: Any, result: Any) -> Any:
     if isinstance(values, np.ndarray) and values.dtype != np.float64:
         return result.astype(np.float32)
     return result
+
+
+def _parsed(data: bytes, file: Place) -> dict[str, Scale]:
+    try:
+        return msgspec.json.decode(data, type=dict[str, Scale])
+    except msgspec.DecodeError as error:
+        raise FolderError(f"{file} is not a scaling file, or is damaged ({error}). Copy it again.") from None
+
+
+def saved_scaling(folder: Folder) -> Scaling:
+    return Scaling(_parsed(folder.map(SCALING_FILE).tobytes(), folder.path / SCALING_FILE))

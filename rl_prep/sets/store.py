@@ -3,7 +3,7 @@
 import os
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import msgspec
@@ -11,6 +11,7 @@ import numpy as np
 
 from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.errors import FolderError
+from rl_prep.core.options import as_path
 from rl_prep.core.streams import Stream
 from rl_prep.disk.camera import Camera
 from rl_prep.disk.column import Column
@@ -19,6 +20,7 @@ from rl_prep.disk.folder import Folder, ListedFiles
 from rl_prep.disk.journal import Journal
 from rl_prep.disk.manifest import (
     DEFAULT_BATCHES,
+    MANIFEST,
     BatchSpec,
     CompactManifest,
     DatasetManifest,
@@ -26,13 +28,17 @@ from rl_prep.disk.manifest import (
     Parent,
     ReadyMadeManifest,
     StoreManifest,
+    carried_name,
     contents,
     digest,
     parents_of,
 )
 from rl_prep.disk.specs import MergeSpec, StoreSpec
+from rl_prep.remote.address import Address, Place
+from rl_prep.remote.connect import read_small
+from rl_prep.remote.service import together
 from rl_prep.sets.joining import merged_set
-from rl_prep.sets.origins import ORIGINS_FILE, Origins
+from rl_prep.sets.origins import ORIGINS_FILE, Origins, plain_path
 from rl_prep.sets.split import Selection
 
 
@@ -49,7 +55,12 @@ class Store:
 
     @cached_property
     def parents(self) -> list["Store"]:
-        return [open_parent(self.folder.path, self.folder.manifest, pointer) for pointer in self.pointers]
+        opening = partial(open_parent, self.folder.path, self.folder.manifest)
+        return (
+            together(opening, self.pointers)
+            if isinstance(self.folder.path, Address)
+            else list(map(opening, self.pointers))
+        )
 
     @property
     def lineage(self) -> list["Store"]:
@@ -82,7 +93,7 @@ class Store:
         if ORIGINS_FILE in manifest.files:
             names = manifest.sources if isinstance(manifest, CompactManifest) else self.merge and self.merge.sources
             table = self.folder.array(ORIGINS_FILE)[: self.spec.episodes]
-            return Origins(names or [], table, Path(os.path.abspath(self.folder.path)))
+            return Origins(names or [], table, plain_path(self.folder))
         if not self.pointers:
             return Origins.first_held(self.folder, self.spec.fingerprint, self.set.episodes.ids)
         if not self.merge:
@@ -103,8 +114,13 @@ class Store:
 
     @property
     def paths(self) -> list[Path]:
-        """Every folder that it reads."""
-        return [store.folder.path for store in self.lineage]
+        """Every folder on this machine that it reads."""
+        return [path for store in self.lineage if isinstance(path := store.folder.path, Path)]
+
+    def keep_on_disk(self, bound: int) -> None:
+        """Keep up to so many bytes of what it downloads."""
+        for store in self.lineage:
+            store.folder.keep_on_disk(bound)
 
     @property
     def contents(self) -> str:
@@ -118,8 +134,11 @@ class Store:
 
     def pointer(self, out: Path) -> Parent:
         """How the folder `out` refers to this store."""
-        path = os.path.relpath(self.folder.path.resolve(), out.resolve())
-        return Parent(path, self.link.checksum, self.contents)
+        own = as_path("The store", str(self.folder.path)).resolve()
+        pointer = Parent(os.path.relpath(own, out.resolve()), self.link.checksum, self.contents)
+        if parent_path(out, pointer) != own:
+            raise FolderError(f"{out} was downloaded with a store of its own. Choose another folder.")
+        return pointer
 
     def as_it_was(self, link: Parent) -> "Store | None":
         """A merged store before its later parents were added, or a derived one before it was extended.
@@ -140,11 +159,15 @@ class Store:
         return None
 
 
-def parent_path(path: Path, parent: Parent) -> Path:
-    return Path(os.path.normpath(path.resolve() / parent.path))
+def parent_path(path: Place, parent: Parent) -> Place:
+    """A pointer's path is never followed at an address, so it cannot lead outside that folder."""
+    if isinstance(path, Address):
+        return path / carried_name(parent)
+    carried = path.resolve() / carried_name(parent)
+    return carried if carried.is_dir() else Path(os.path.normpath(path.resolve() / parent.path))
 
 
-def _fingerprint_holds(path: Path, child: Manifest) -> bool:
+def _fingerprint_holds(path: Place, child: Manifest) -> bool:
     """A pointer of release 0.2 has no `contents`. But that release made a store's fingerprint of its parents'."""
     if not isinstance(child, StoreManifest):
         return False
@@ -162,15 +185,21 @@ def store_as_linked(folder: Folder, link: Parent) -> Store | None:
     return store if is_current else store.as_it_was(link)
 
 
-def open_parent(path: Path, child: Manifest, parent: Parent) -> Store:
+def open_parent(path: Place, child: Manifest, parent: Parent) -> Store:
     """The store that the folder at `path` points to. It may have been written again, as long as it has those rows."""
     target = parent_path(path, parent)
-    if not target.exists():
+    if isinstance(target, Path) and not target.exists():
         raise FolderError(
             f"The store behind {path} should be at {target}, but is not there. Move the two together, or make "
             f"{path.name} again."
         )
-    if store := store_as_linked(folder := Folder(target, parent.contents), parent):
+    try:
+        folder = Folder(target, parent.contents)
+    except FolderError:
+        if isinstance(target, Address) and read_small(target / MANIFEST) is None:
+            raise FolderError(f"{path} was uploaded without its store. `rl-prep push` takes that along.") from None
+        raise
+    if store := store_as_linked(folder, parent):
         return store
     is_fetched = isinstance(folder.manifest, StoreManifest) and not folder.manifest.parents
     if is_fetched and not parent.contents and _fingerprint_holds(path, child):

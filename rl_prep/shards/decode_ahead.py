@@ -58,8 +58,9 @@ def frames_to_decode(dataset: Dataset, makers: Collection[FromSamples]) -> dict[
 
 def decode_ahead(job: Job, engine: Engine, request: Request, wanted: dict[str, Array]) -> None:
     cameras = decode_cameras(job, engine, request, wanted, SCRATCH)
+    files = {name: entry for name, entry in job.space.written.items() if name.startswith(SCRATCH)}
     with replacing(job.space.root / _INDEX) as file:
-        file.write(msgspec.json.encode(_Decoded(cameras, job.space.written)))
+        file.write(msgspec.json.encode(_Decoded(cameras, files)))
 
 
 def with_decoded(dataset: Dataset, root: Path) -> Dataset:

@@ -1,6 +1,7 @@
 """Ready-made shards: the loader's epoch 0, saved as lists of batches."""
 
-from collections.abc import Iterator, Mapping
+import shutil
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from math import prod
 
@@ -11,9 +12,8 @@ import torch
 from rl_prep.batches.memory import check_fits
 from rl_prep.core.arrays import Array
 from rl_prep.core.messages import count, size_text
-from rl_prep.core.plans import Read, convert
-from rl_prep.core.progress import note
-from rl_prep.core.streams import BFLOAT16
+from rl_prep.core.plans import convert
+from rl_prep.core.progress import note, warn
 from rl_prep.core.tasks import tick
 from rl_prep.disk.manifest import KeySpec, ReadyMadeManifest, ShardFile
 from rl_prep.disk.specs import Counts
@@ -21,7 +21,7 @@ from rl_prep.disk.tensor_file import write_tensors
 from rl_prep.disk.workspace import Workspace
 from rl_prep.jobs.engine import Engine
 from rl_prep.jobs.job import Job, Task
-from rl_prep.loading.batcher import TEXT, Batcher, is_texts
+from rl_prep.loading.batcher import TEXT, Batcher, is_texts, key_specs
 from rl_prep.loading.makers import FromSamples
 from rl_prep.loading.order import Order
 from rl_prep.loading.schedule import Schedule
@@ -40,19 +40,6 @@ def _maker(request: Request, split: str, batcher: Batcher) -> FromSamples:
     options, size = request.options, len(batcher.samples)
     schedule = Schedule(min(size, options.max_samples or size), request.batches.batch_size, options.seed)
     return FromSamples(batcher, Order(size, options.shuffle and split == "train"), schedule)
-
-
-def _keys(batcher: Batcher) -> dict[str, KeySpec]:
-    def spec(part: Array | Read) -> KeySpec:
-        if is_texts(part):
-            return KeySpec(TEXT, ())
-        if isinstance(part, Read) and part.stream.is_camera:
-            return KeySpec(batcher.normalizer.dtype_name, part.shape[1:])
-        if isinstance(part, Read) and part.is_bfloat16:
-            return KeySpec(BFLOAT16, part.shape[1:])
-        return KeySpec((part.values if isinstance(part, Read) else part).dtype.name, part.shape[1:])
-
-    return {key: spec(part) for key, part in batcher.first_plan().keys.items()}
 
 
 def _item_bytes(spec: KeySpec) -> int:
@@ -80,7 +67,7 @@ def _write(request: Request, split: str, decoded: bool, span: range, file: str, 
         dataset = with_decoded(request.dataset, space.root) if decoded else request.dataset
         request.shared[split] = _maker(request, split, Batcher(dataset, split, request.normalizer, request.cropping))
     maker: FromSamples = request.shared[split]
-    batcher, schedule, keys = maker.batcher, maker.schedule, _keys(maker.batcher)
+    batcher, schedule, keys = maker.batcher, maker.schedule, key_specs(maker.batcher)
     sizes = [min(schedule.batch_size, schedule.size - number * schedule.batch_size) for number in span]
 
     def contents() -> Iterator[Array]:
@@ -103,9 +90,24 @@ def _tasks(request: Request, split: str, schedule: Schedule, decoded: bool, each
         yield Task(f"{split}-{number}", samples, call)
 
 
+def _decoded_bytes(dataset: Dataset, wanted: dict[str, Array]) -> int:
+    return sum(int(runs["count"].sum()) * prod(dataset.set.cameras[name].shape) for name, runs in wanted.items())
+
+
+def _to_decode_ahead(job: Job, dataset: Dataset, makers: Collection[FromSamples]) -> dict[str, Array]:
+    """Shards that go to an address need not fit on the disk, and nor need their frames."""
+    wanted = frames_to_decode(dataset, makers)
+    if job.space.send and 2 * (size := _decoded_bytes(dataset, wanted)) > shutil.disk_usage(job.out).free:
+        warn(
+            f"This disk cannot spare {size_text(size)} for the decoded frames, so each is decoded again for every "
+            "sample that shows it. With --compact, each is decoded once."
+        )
+        return {}
+    return wanted
+
+
 def _check_room(job: Job, dataset: Dataset, train: Samples, size: int, samples: int, wanted: dict[str, Array]) -> None:
-    temporary = sum(int(runs["count"].sum()) * prod(dataset.set.cameras[name].shape) for name, runs in wanted.items())
-    compact = size_text(compact_size(dataset, train))
+    temporary, compact = _decoded_bytes(dataset, wanted), size_text(compact_size(dataset, train))
     extra = f", and {size_text(temporary)} of decoded frames while it runs" if temporary else ""
     note(f"Size: {size_text(size)} for {count(samples, 'sample')}{extra}. With --compact: {compact}.")
     job.need_room(
@@ -114,14 +116,14 @@ def _check_room(job: Job, dataset: Dataset, train: Samples, size: int, samples: 
 
 
 def write_ready_made(job: Job, engine: Engine, request: Request, batchers: Mapping[str, Batcher]) -> ReadyMadeManifest:
-    dataset, train, keys = request.dataset, batchers["train"], _keys(batchers["train"])
+    dataset, train, keys = request.dataset, batchers["train"], key_specs(batchers["train"])
     makers = {split: _maker(request, split, batcher) for split, batcher in batchers.items()}
     distinct = {key: spec for key, spec in keys.items() if key not in train.aliases}
     sample_bytes = sum(prod(spec.shape) * _item_bytes(spec) for spec in distinct.values())
     samples = sum(maker.schedule.size for maker in makers.values())
     overhead = _TENSOR_OVERHEAD * len(keys)
     size = samples * sample_bytes + sum(maker.schedule.batches for maker in makers.values()) * overhead
-    wanted = frames_to_decode(dataset, makers.values())
+    wanted = _to_decode_ahead(job, dataset, makers.values())
     _check_room(job, dataset, train.samples, size, samples, wanted)
     largest = min(request.batches.batch_size, max(maker.schedule.size for maker in makers.values()))
     check_fits({key: ((largest, *spec.shape), _item_bytes(spec)) for key, spec in distinct.items()})

@@ -2,7 +2,6 @@
 
 from dataclasses import asdict
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 from uuid import UUID, uuid4
 
@@ -10,11 +9,12 @@ from rl_prep.core.errors import FolderError, OptionError
 from rl_prep.core.options import parse_resize
 from rl_prep.disk.manifest import BatchSpec, StoreManifest
 from rl_prep.loading.batcher import TorchNormalizer, remembered_cropping
+from rl_prep.remote.address import Place
 from rl_prep.sets.dataset import Dataset, open_dataset
 from rl_prep.shards.options import ShardOptions
 
 
-def _open(path: Path, options: ShardOptions, contents: str | None) -> Dataset:
+def _open(path: Place, options: ShardOptions, contents: str | None) -> Dataset:
     dataset = open_dataset(path, contents=contents)
     if isinstance(dataset.folder.manifest, StoreManifest):
         dataset = dataset.split_as(options, options.seed if options.val else 0)
@@ -24,7 +24,7 @@ def _open(path: Path, options: ShardOptions, contents: str | None) -> Dataset:
 
 
 class Request:
-    def __init__(self, path: Path, options: ShardOptions, contents: str | None = None) -> None:
+    def __init__(self, path: Place, options: ShardOptions, contents: str | None = None) -> None:
         self.options, self._run = options, uuid4()
         resize = None if options.resize is None else parse_resize(options.resize)
         self.dataset = _open(path, options, contents).resized(resize, options.fit)
@@ -48,7 +48,7 @@ class Request:
 
 
 @lru_cache(1)
-def _reopened(path: Path, options: ShardOptions, checksum: str, contents: str, run: UUID) -> Request:
+def _reopened(path: Place, options: ShardOptions, checksum: str, contents: str, run: UUID) -> Request:
     """`run` keeps a worker that outlives a job from using the files that it opened then."""
     request = Request(path, options, contents)
     if request.dataset.folder.manifest.checksum != checksum:

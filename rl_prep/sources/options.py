@@ -136,6 +136,7 @@ class FetchOptions(RunOptions):
     )
     colors: str | None = option(None, "The order of the frames' channels.", choices=("rgb", "bgr"), since=3)
     flip: bool = option(False, "Turn the frames upside down, for rows that run bottom up.", since=3)
+    link: bool = option(False, "Leave videos where they are, and keep only their indexes.", since=3)
     trim_end: int = option(0, "Rows to drop from the end of each episode.", low=0)
     decimal: str | None = option(
         None, "The decimal mark of text files, where it is ambiguous.", choices=("point", "comma")

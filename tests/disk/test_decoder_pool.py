@@ -21,8 +21,8 @@ def videos(tmp_path_factory):
 
 @pytest.fixture
 def opened(monkeypatch):
-    paths, real = [], decoder.open_video
-    monkeypatch.setattr(decoder, "open_video", lambda path: paths.append(path) or real(path))
+    paths, real = [], decoder.OpenVideo
+    monkeypatch.setattr(decoder, "OpenVideo", lambda path: paths.append(path) or real(path))
     return paths
 
 

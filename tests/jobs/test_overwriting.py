@@ -55,7 +55,7 @@ def test_unfinished_work_is_safe_from_other_commands_too(commands, store, tmp_pa
 def test_an_address_is_never_a_folder(address, commands, store, tmp_path, monkeypatch):
     (tmp_path / "here").mkdir()
     monkeypatch.chdir(tmp_path / "here")
-    for write in commands.values():
+    for write in (write for name, write in commands.items() if name != "shard"):
         for out in (address, Path(address)):
             with pytest.raises(RlPrepError, match="is an address"):
                 write(out)

@@ -8,7 +8,7 @@ import tempfile
 import psutil
 import pytest
 from episodes import contents, encode, frame, make_episodes, run
-from writers import save_table, write_gamengen
+from writers import save_table, write_gamengen, write_lerobot
 
 CLUSTER = """
 import json, sys
@@ -93,7 +93,7 @@ def cluster(monkeypatch):
             process.communicate(timeout=120)
 
 
-def test_two_nodes_give_the_local_bytes_although_a_worker_is_killed(cluster, store, tmp_path):
+def test_two_nodes_give_the_local_bytes_although_a_worker_is_killed(cluster, buckets, store, tmp_path):
     address, processes = cluster
     assert address.startswith("127.0.0.1:")
     save_table(tmp_path / "bad.parquet", {"episode": [3, 3], "image": [encode(frame(0, 0)), None]})
@@ -106,12 +106,18 @@ def test_two_nodes_give_the_local_bytes_although_a_worker_is_killed(cluster, sto
         "compact": ["shard", tmp_path / "ray-store", "--compact", "--resize", 8],
     }
     words = [[*map(str, command), "-o", f"{tmp_path}/ray-{name}"] for name, command in commands.items()]
+    buckets.publish(write_lerobot(tmp_path / "videos", make_episodes()), "videos")
+    words += [["fetch", "s3://lab/videos", "--link", "-o", f"{tmp_path}/linked"]]
+    words += [["shard", f"{tmp_path}/linked", "--compact", "--shard-size", "100kB", "-o", "s3://lab/compact"]]
     printed = subprocess.check_output([sys.executable, "-c", COMMANDS, address, json.dumps(words)], timeout=400)
-    (code, refusal), *results = json.loads(printed.splitlines()[-1])
+    (code, refusal), *results, linked, uploaded = json.loads(printed.splitlines()[-1])
     assert code == 1 and "episode 3, step 1" in refusal and "Traceback" not in refusal
     for (name, command), (code, output) in zip(list(commands.items())[1:], results, strict=True):
         run(*command, "-o", tmp_path / name)
         assert code == 0 and contents(tmp_path / f"ray-{name}") == contents(tmp_path / name), output
+    assert linked[0] == uploaded[0] == 0, (linked, uploaded)
+    run("shard", tmp_path / "linked", "--compact", "--shard-size", "100kB", "-o", tmp_path / "here")
+    assert buckets.files("compact") == contents(tmp_path / "here")
     nodes = {int(path.suffix[1:]) for path in tmp_path.glob("node.*")}
     assert (tmp_path / "killed").exists() and len(nodes & {child.pid for child in processes.children()}) == 2
 

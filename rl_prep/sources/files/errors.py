@@ -5,12 +5,12 @@ import zlib
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING
 from zipfile import BadZipFile
 
 from rl_prep.core.errors import DataError, RlPrepError
 from rl_prep.disk.images import BadFrame
+from rl_prep.disk.remote_file import File
 
 if TYPE_CHECKING:
     from rl_prep.disk import video
@@ -46,7 +46,7 @@ def reading(name: str) -> Iterator[None]:
         raise DataError(f"Cannot read {name}: {problem} ({type(error).__name__}: {detail}). {remedy}") from error
 
 
-def examined(path: Path, what: str, way_out: str = "leave it out with --ignore") -> "video.VideoFacts":
+def examined(path: File, what: str, way_out: str = "leave it out with --ignore") -> "video.VideoFacts":
     from rl_prep.disk import video  # av takes a while to import
 
     try:

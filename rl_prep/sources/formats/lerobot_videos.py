@@ -41,7 +41,7 @@ def _counted_clips(files: Files, meta: Meta, camera: str, episodes: dict[int, Js
     files.get(videos)
     clips, waiting = {}, iter(episodes.items())
     for name in videos:
-        frames, used = len(examined(files.path(name), name, "choose another --camera").index), 0
+        frames, used = len(examined(files.video(name), name, "choose another --camera").index), 0
         while used < frames and (entry := next(waiting, None)):
             clips[entry[0]] = TimedClip(name, first_frame=used)
             used += entry[1]["length"]

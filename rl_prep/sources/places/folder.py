@@ -9,7 +9,7 @@ from pathlib import Path
 from rl_prep.core.errors import DataError, OptionError
 from rl_prep.core.messages import listing
 from rl_prep.core.progress import track
-from rl_prep.disk.manifest import digest, hash_file, is_output
+from rl_prep.disk.manifest import Linked, LinkedFile, digest, hash_file, is_output
 from rl_prep.disk.specs import Origin
 from rl_prep.jobs.engine import Engine
 from rl_prep.sources.places.base import Files, is_hidden
@@ -63,7 +63,11 @@ class LocalFiles(Files):
         return (self.root.folder / name).is_file()
 
     def origin(self, format: str, fingerprint: str) -> Origin:
-        return Origin(name=self._name, format=format, fingerprint=fingerprint)
+        return Origin(name=self._name, format=format, fingerprint=fingerprint, license=self.license())
+
+    def link(self, names: dict[str, str], out: Path) -> Linked:
+        place = os.path.relpath(self.root.folder.resolve(), out.resolve())
+        return Linked(os.path.join(".", place), {own: LinkedFile(name) for own, name in names.items()})
 
     def fingerprint(self, names: Iterable[str], engine: Engine) -> str:
         names = sorted(names)

@@ -11,9 +11,9 @@ from huggingface_hub import constants, errors, get_cached_repo_tree
 
 from rl_prep.core.progress import warn
 from rl_prep.disk.workspace import replacing
-from rl_prep.sources.places import hub_client
-from rl_prep.sources.places.hub_client import Entry
-from rl_prep.sources.places.hub_retries import Unreachable, gated
+from rl_prep.remote import hub_client
+from rl_prep.remote.hub_client import Entry
+from rl_prep.remote.hub_retries import Unreachable, gated
 from rl_prep.sources.places.root import Root
 
 

@@ -2,11 +2,15 @@
 
 import os
 import posixpath
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from rl_prep.core.errors import DataError
+from rl_prep.disk.remote_file import File, remote_files
+from rl_prep.remote.address import Address
+from rl_prep.remote.service import Stat
 
 
 @dataclass(frozen=True)
@@ -14,6 +18,8 @@ class Root:
     """The folder that a source's paths may not leave."""
 
     folder: Path
+    address: Address | None = field(default=None, compare=False)  # where its files are downloaded from
+    linked: Mapping[str, Stat] = field(default_factory=dict, compare=False)  # the videos that are not
 
     def name(self, path: str) -> str:
         """`path` relative to the folder, in its plain form."""
@@ -27,6 +33,11 @@ class Root:
     @cached_property
     def _real(self) -> Path:
         return self.folder.resolve()
+
+    def video(self, name: str) -> File:
+        if self.address and name in self.linked:
+            return remote_files(self.address, {name: self.linked[name]})[name]
+        return self.path(name)
 
     def path(self, name: str) -> Path:
         path = self.folder / (name := self.name(name))

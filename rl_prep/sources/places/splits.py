@@ -8,22 +8,21 @@ from rl_prep.core.messages import listing
 from rl_prep.sources.account import leave_out
 from rl_prep.sources.files.errors import reading
 from rl_prep.sources.options import FetchOptions
-from rl_prep.sources.places.base import Files
+from rl_prep.sources.places.base import CARD, Files, card_header
 
-_CARD = "README.md"
 _MAY_NAME_SPLIT = re.compile(r"(?<![a-z])(train|val|dev|test|eval)|\d-of-\d")
 
 
 def _card_with_configs(files: Files) -> str | None:
     """The card's header, if it speaks of configurations. Any other README is prose, whose encoding does not matter."""
-    if _CARD not in files.sizes:
+    if CARD not in files.sizes:
         return None
-    path = files.path(_CARD)
-    with reading(_CARD):
+    path = files.path(CARD)
+    with reading(CARD):
         if b"configs" not in path.read_bytes().replace(b"\0", b""):  # UTF-16 has zeros between the letters
             return None
-    header = re.match(r"\s*---\s*\n(.*?)\n---", files.text(_CARD), re.DOTALL)
-    return f"---\n{header[1]}\n---\n" if header and "configs" in header[1] else None
+    header = card_header(files.text(CARD))
+    return f"---\n{header}\n---\n" if header and "configs" in header else None
 
 
 def _folder_configs(names: list[str]) -> dict[str, Json]:
@@ -62,7 +61,7 @@ def _splits(files: Files, names: list[str], asked: str | None) -> tuple[dict[str
         raise
     except (YAMLError, ValueError, TypeError, KeyError, AttributeError) as error:
         raise DataError(
-            f"The `configs` in the {_CARD} of {files.label} are not in a form that `datasets` understands. Correct "
+            f"The `configs` in the {CARD} of {files.label} are not in a form that `datasets` understands. Correct "
             "them, or pick the data's folder with --subdir."
         ) from error
 

@@ -348,5 +348,5 @@ def test_our_own_shards_are_downloaded_as_they_are(hub, store, tmp_path):
     run("verify", copy := fetch("lab/shards", tmp_path / "copy"))
     assert read_manifest(copy) == read_manifest(compact)
     hub.publish("lab/set", data)
-    with pytest.raises(RlPrepError, match="only points to"):
+    with pytest.raises(RlPrepError, match="uploaded without its store"):
         fetch("lab/set", tmp_path / "other")

@@ -66,7 +66,7 @@ class _Frames:
 
 
 def _video_frames(reader: Reader, name: str) -> _Frames:
-    times = examined(reader.root.path(name), name).index["pts"]
+    times = examined(reader.root.video(name), name).index["pts"]
     if not len(times):
         raise DataError(f"{name} has no frames. Get the file again, or leave it out with --ignore.")
     gaps = clocks.breaks(np.diff(times))

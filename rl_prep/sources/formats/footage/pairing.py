@@ -196,7 +196,7 @@ class Footage:
     def _fits(self, lone: dict[Key, Recording], rows: int) -> bool:
         """Whether there are about as many frames as rows."""
         file, *others = next(film for own in lone.values() for film in own.films.values()).files
-        frames = len(examined(self.files.path(file), file).index) if is_video(file) else 1 + len(others)
+        frames = len(examined(self.files.video(file), file).index) if is_video(file) else 1 + len(others)
         return frames > 0.75 * rows
 
     def with_tables(self, templates: Templates) -> tuple[dict[Key, Recording], dict[Key, Table]]:

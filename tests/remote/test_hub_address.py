@@ -1,8 +1,7 @@
 import pytest
 
 from rl_prep import RlPrepError
-from rl_prep.sources.options import FetchOptions
-from rl_prep.sources.places.hub_address import parse_address
+from rl_prep.remote.hub_address import parse_address
 
 ENDPOINT = "http://127.0.0.1:1"
 WEB = "https://huggingface.co/datasets"
@@ -37,10 +36,10 @@ REFUSED = [
 
 @pytest.mark.parametrize(("address", "repo", "options"), ADDRESSES)
 def test_what_an_address_says(address, repo, options):
-    assert parse_address(address, FetchOptions(), ENDPOINT) == (repo, FetchOptions(**options))
+    assert parse_address(address, ENDPOINT) == (repo, options)
 
 
 @pytest.mark.parametrize(("address", "problem"), REFUSED)
 def test_other_addresses_are_refused(address, problem):
     with pytest.raises(RlPrepError, match=problem):
-        parse_address(address, FetchOptions(), ENDPOINT)
+        parse_address(address, ENDPOINT)

@@ -33,6 +33,10 @@ class NoRevision(HubError):
     pass
 
 
+class NoRepo(HubError):
+    pass
+
+
 class WrongBytes(Exception):
     pass
 
@@ -55,13 +59,17 @@ def _cache_error(error: BaseException) -> FolderError | None:
     )
 
 
-def _refusal(error: BaseException, repo: str, revision: str) -> HubError | None:
+def _refusal(error: BaseException, repo: str, revision: str, verb: str) -> HubError | None:
+    if verb == "write" and _status(error) in (401, 403):
+        return HubError(
+            f"You may not write to {repo}. Check the owner's name, and {_LOG_IN}, with a token that may write."
+        )
     if isinstance(error, errors.GatedRepoError):  # before its base class, RepositoryNotFoundError
         return gated(repo)
     if isinstance(error, errors.RevisionNotFoundError):
         return NoRevision(f"{repo} has no revision {revision!r}. Give --revision one of its branches, tags or commits.")
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
-        return HubError(
+        return NoRepo(
             f"{repo} was not found: it is no path here and no data set on the Hub. Check the spelling; if it is "
             f"private, {_LOG_IN}."
         )
@@ -130,26 +138,27 @@ def _pause(seconds: float) -> None:
     stoppable(lambda _: time.sleep(seconds))
 
 
-def retrying(call: Callable[[], T], what: str, repo: str, revision: str) -> T:
-    waits = iter(WAITS)
+def retrying(call: Callable[[], T], what: str, repo: str, revision: str, verb: str = "get") -> T:
+    waits, way = iter(WAITS), "from" if verb == "get" else "to"
     while True:
         if constants.is_offline_mode():
-            raise Unreachable(f"Cannot get {what}: HF_HUB_OFFLINE is set, and it is not in the cache. Go online once.")
+            cached = ", and it is not in the cache" * (verb == "get")
+            raise Unreachable(f"Cannot {verb} {what}: HF_HUB_OFFLINE is set{cached}. Go online once.")
         try:
             return call()
         except (httpx.HTTPError, OSError, ValueError, KeyError, RuntimeError, WrongBytes) as caught:
             error = (caught.__cause__ if isinstance(caught, errors.LocalEntryNotFoundError) else None) or caught
         tick()  # a download that was stopped on purpose ends here
-        if final := _cache_error(error) or _refusal(error, repo, revision):
+        if final := _cache_error(error) or _refusal(error, repo, revision, verb):
             raise final
         limited = _status(error) == 429
         advice = f" For a higher limit, {_LOG_IN}." if limited and not get_token() else ""
         if (wait := next(waits, None)) is None:
             raise Unreachable(
-                f"Cannot get {what} from the Hub ({_cause(error)}, {len(WAITS) + 1} tries). "
+                f"Cannot {verb} {what} {way} the Hub ({_cause(error)}, {len(WAITS) + 1} tries). "
                 f"{'Wait a few minutes' if limited else 'Check the network'} and run the same command again; finished "
-                f"downloads are kept.{advice}"
+                f"files are kept.{advice}"
             )
         wait = max(wait, _asked_wait(error))
-        warn(f"Could not get {what} ({_cause(error)}). Trying again in {wait:g} s.{advice}")
+        warn(f"Could not {verb} {what} ({_cause(error)}). Trying again in {wait:g} s.{advice}")
         _pause(wait)

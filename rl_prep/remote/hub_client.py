@@ -13,7 +13,7 @@ from huggingface_hub.utils._xet import abort_xet_session  # nothing else stops h
 
 from rl_prep.core.progress import Advance, warn
 from rl_prep.core.tasks import tick
-from rl_prep.sources.places.hub_retries import WrongBytes, retrying, stoppable
+from rl_prep.remote.hub_retries import WrongBytes, retrying, stoppable
 
 _API_TIMEOUT = 20
 
@@ -43,10 +43,11 @@ class Entry:
         return path.stat().st_size == self.size and any(_hash(path, *way) == self.oid for way in ways)
 
 
-def _get(url: str) -> httpx.Response:
+def get(url: str) -> httpx.Response:
     """The client's own listing has no time-out, so API calls go through its session directly."""
     timeout = min(constants.HF_HUB_DOWNLOAD_TIMEOUT, _API_TIMEOUT)
-    response = get_session().get(url, headers=build_hf_headers(library_name="rl-prep"), timeout=timeout)
+    headers = build_hf_headers(library_name="rl-prep")
+    response = get_session().get(url, headers=headers, timeout=timeout, follow_redirects=True)
     hf_raise_for_status(response)
     return response
 
@@ -54,12 +55,12 @@ def _get(url: str) -> httpx.Response:
 def resolve(repo: str, revision: str) -> str:
     """The commit that a branch or tag stands for."""
     url = f"{constants.ENDPOINT}/api/datasets/{repo}/revision/{quote(revision, safe='')}"
-    return retrying(lambda: bytes.fromhex(_get(url).json()["sha"]).hex(), repo, repo, revision)
+    return retrying(lambda: bytes.fromhex(get(url).json()["sha"]).hex(), repo, repo, revision)
 
 
 def _page(url: str) -> tuple[dict[str, Entry], str]:
     try:
-        response = _get(url)
+        response = get(url)
     except errors.RemoteEntryNotFoundError:
         return {}, ""
     files = (item for item in response.json() if item["type"] == "file")

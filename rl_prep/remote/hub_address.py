@@ -1,16 +1,14 @@
 """Hub ids, and URLs as they are copied from the browser."""
 
 import re
-from dataclasses import replace
 from urllib.parse import unquote, urlsplit
 
 from huggingface_hub import HfUri, parse_hf_uri
 from huggingface_hub.errors import HfUriError
 
 from rl_prep.core.errors import OptionError
-from rl_prep.sources.options import FetchOptions
 
-Address = tuple[str, dict[str, str | None]]  # the repository's id, and the options that the address gives
+_Said = tuple[str, dict[str, str | None]]
 
 _VIEWER = re.compile(r"(/datasets/[^/]+/[^/]+)/viewer(?:/([^/]+))?(?:/([^/]+))?")
 _COMMIT = re.compile(r"^(/datasets/[^/]+/[^/]+)/commit/")
@@ -25,7 +23,7 @@ def _data_set(uri: str, endpoint: str) -> HfUri | None:
     return parsed if parsed.type == "dataset" else None
 
 
-def _from_id(source: str, endpoint: str) -> Address:
+def _from_id(source: str, endpoint: str) -> _Said:
     name = source.removeprefix("hf://datasets/")
     # The library would also take /missing/folder for an id.
     if not (re.match(r"\w", name) and (uri := _data_set(f"hf://datasets/{name}", endpoint))):
@@ -35,7 +33,7 @@ def _from_id(source: str, endpoint: str) -> Address:
     return uri.id, {"revision": uri.revision, "subdir": unquote(uri.path_in_repo)}
 
 
-def _page(site: str, path: str, endpoint: str) -> Address | None:
+def _page(site: str, path: str, endpoint: str) -> _Said | None:
     """The library does not know the viewer's pages or a commit's page."""
     viewer = _VIEWER.fullmatch(path)
     path, config, split = viewer.groups("") if viewer else (_COMMIT.sub(r"\1/tree/", path), "", "")
@@ -45,7 +43,7 @@ def _page(site: str, path: str, endpoint: str) -> Address | None:
     return uri.id, {"revision": uri.revision, "subdir": subdir, "config": unquote(config), "split": unquote(split)}
 
 
-def _from_url(source: str, endpoint: str) -> Address:
+def _from_url(source: str, endpoint: str) -> _Said:
     url = urlsplit(source)
     site, path = f"{url.scheme}://{url.netloc}", url.path.rstrip("/")
     if address := _page(site, path, endpoint):
@@ -59,14 +57,8 @@ def _from_url(source: str, endpoint: str) -> Address:
     )
 
 
-def parse_address(source: str, options: FetchOptions, endpoint: str) -> tuple[str, FetchOptions]:
-    """The repository's id, and the options with what the address says filled in."""
+def parse_address(source: str, endpoint: str) -> tuple[str, dict[str, str]]:
+    """The repository's id, and those of `fetch`'s options that the address gives."""
     source = re.sub(r"^(https?://)?(www\.)?(?=(huggingface|hf)\.co/)", "https://", source.strip())
     repo, parts = (_from_url if source.startswith(("http://", "https://")) else _from_id)(source, endpoint)
-    said = {name: value for name, value in parts.items() if value}
-    for name, value in said.items():
-        if getattr(options, name) not in (None, value):
-            raise OptionError(
-                f"The address gives {name} {value!r}, but --{name} is {getattr(options, name)!r}. Give only one."
-            )
-    return repo, replace(options, **said)  # type: ignore[arg-type]
+    return repo, {name: value for name, value in parts.items() if value}

@@ -1,0 +1,1 @@
+"""Addresses, and the services behind them: the Hub, buckets and web servers."""

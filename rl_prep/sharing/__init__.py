@@ -1,0 +1,1 @@
+"""`push`, and the card of a Hub data set."""
