@@ -70,11 +70,12 @@ demo: install ## Run fetch, build and shard on the Doom and Crafter episodes in 
 test: install ## Run the tests
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(MORE)
 
-# The oldest av and huggingface_hub that pyproject.toml allows, and the HTTP client of that huggingface_hub.
-FLOORS := av==15.0.0 huggingface_hub==1.33.0 httpx==0.29.0 httpcore==1.0.9
+# The oldest av, huggingface_hub and obstore that pyproject.toml allows, and the HTTP client of that huggingface_hub.
+FLOORS := av==15.0.0 huggingface_hub==1.33.0 obstore==0.11.0 httpx==0.29.0 httpcore==1.0.9
 FLOOR_TESTS := tests/disk/test_video_tags.py tests/disk/test_decoder_pool.py \
 	tests/compatibility/test_format_v1.py tests/ingest/test_videos.py \
-	tests/sources/formats/test_lerobot.py tests/sources/places/test_hub.py
+	tests/sources/formats/test_lerobot.py tests/sources/places/test_hub.py \
+	tests/remote/test_services.py tests/sharing/test_push.py
 AT_FLOORS := PYTHONPATH=$(call text,CURDIR)/.venv-floors
 
 .venv-floors/.installed: Makefile $(INSTALLED)
@@ -83,7 +84,7 @@ AT_FLOORS := PYTHONPATH=$(call text,CURDIR)/.venv-floors
 	touch $@
 
 # The pytest plugin that the newer huggingface_hub registers is missing from the older one.
-test-floors: .venv-floors/.installed ## Run the video and Hub tests on the oldest av and huggingface_hub
+test-floors: .venv-floors/.installed ## Run the video, Hub and bucket tests on the oldest av, huggingface_hub and obstore
 	$(AT_FLOORS) $(BIN)/python -c 'import av, huggingface_hub as hub; \
 		found = {f"{package.__name__}=={package.__version__}" for package in (av, hub)}; \
 		assert found <= set("$(FLOORS)".split()), f"{found} were imported, not the floors"'
@@ -182,6 +183,7 @@ example-collect: install ## Collect, train and collect again, with a kill on the
 .venv-peers/.installed: benchmarks/peers.txt
 	$(call text,PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install --quiet --requirement benchmarks/peers.txt
+	.venv-peers/bin/pip install --quiet --no-deps mosaicml-streaming==0.13.0
 	touch $@
 
 .venv-robot/.installed: benchmarks/robot_peers.txt

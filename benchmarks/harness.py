@@ -10,6 +10,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.request import urlopen
 
 ROOT = Path(__file__).parent.parent
 PEERS_PYTHON = ROOT / ".venv-peers/bin/python"
@@ -19,6 +20,8 @@ WINDOW, BATCH = 10, 12
 LATENT = (257, 384)
 SMALL_BATCH = 256  # single frames of 64x64
 ROBOT_STEPS, ROBOT_BATCH = 1000, 32
+ROUND_TRIP = 0.03  # seconds, of the bucket on loopback
+REMOTE_EPISODES, REMOTE_STEPS = 400, 100
 CAMERAS = ("observation.images.front", "observation.images.mirror")
 
 
@@ -35,7 +38,22 @@ def environment(work):
         "DATA_OPTIMIZER_DATA_CACHE_FOLDER": str(work / "litdata-scratch/data"),
         "DATA_OPTIMIZER_CACHE_FOLDER": str(work / "litdata-scratch/chunks"),
         "SVT_LOG": "1",
+        "RL_PREP_CACHE": str(work / "cache"),
     }
+
+
+def use_bucket(url):
+    """With an endpoint and made-up keys, no S3 client looks for a cloud's metadata address."""
+    endpoints = dict.fromkeys(("AWS_ENDPOINT_URL", "S3_ENDPOINT_URL", "AWS_METADATA_ENDPOINT"), url)
+    keys = dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"), "made-up")
+    os.environ.update(
+        endpoints, **keys, AWS_EC2_METADATA_DISABLED="true", AWS_DEFAULT_REGION="us-east-1", AWS_ALLOW_HTTP="true"
+    )
+
+
+def served_bytes(url):
+    with urlopen(f"{url}/sent") as answer:
+        return int(answer.read())
 
 
 def record(work):
@@ -101,6 +119,16 @@ def batch_rate(batches, count, each=BATCH, lead=8):
             next(batches)
 
     return rate(count * each, take)
+
+
+def whole_epoch(url, open_batches):
+    """Windows a second, the seconds until the first batch, the megabytes downloaded, and the episodes in a batch."""
+    start, sent, times, windows, episodes = time.perf_counter(), served_bytes(url), [], 0, []
+    for batch in open_batches():
+        times.append(time.perf_counter() - start)
+        windows += len(batch["episode"])
+        episodes.append(len(set(batch["episode"].tolist())))
+    return windows / times[-1], times[0], (served_bytes(url) - sent) / 1e6, statistics.median(episodes)
 
 
 def serve(contenders):

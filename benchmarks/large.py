@@ -1,9 +1,11 @@
 """The parts of the speed benchmark for large sets. Each has sides of its own."""
 
+import statistics
+import subprocess
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 
-from benchmarks.harness import CORES, ROBOT_PYTHON, ROBOT_STEPS, Side, remove, size
+from benchmarks.harness import CORES, PEERS_PYTHON, ROBOT_PYTHON, ROBOT_STEPS, ROOT, ROUND_TRIP, Side, remove, size
 
 SIDE, EPOCHS = 224, 10
 
@@ -75,6 +77,66 @@ def _from_video(ours, peers, measure):
     own = rates.pop("rl-prep")
     for name, rate in rates.items():
         yield "Samples from video, 480x640", own, name, rate, 2.2 if "LeRobot" in name else None
+
+
+def _remote_jpeg(ours, name, measure):
+    rates = measure(
+        {
+            "remote": [(ours, "load", name, True)],
+            "local": [(ours, "load", name, False)],
+            "bare ranges": [(ours, "bare", name)],
+            "second epoch": [(ours, "second_epoch", name)],
+        }
+    )
+    lower = min(("local", "bare ranges"), key=rates.get)
+    yield f"Remote windows, {name}", rates["remote"], f"the lower of local and bare ranges ({lower})", rates[lower], 0.7
+    yield f"Remote windows, {name}, second epoch in disk_cache", rates["second epoch"], "local", rates["local"], 0.9
+    for label, options in (("", {}), (", with disk_cache", {"disk_cache": "10GB"})):
+        sent, needed = ours("megabytes", name, options)
+        yield f"Remote windows, {name}{label}: MB downloaded", sent, "MB needed", needed, None
+    trips = statistics.median(ours("first_batch", name) for _ in range(3)) / ROUND_TRIP
+    print(f"  The first batch of {name} comes {trips:.0f} round trips after opening", flush=True)
+
+
+def remote(work, _ours, _limits, _peers, measure):
+    with ExitStack() as stack:
+        server = stack.enter_context(
+            subprocess.Popen(
+                [sys.executable, "-m", "benchmarks.bucket", work], stdout=subprocess.PIPE, text=True, cwd=ROOT
+            )
+        )
+        stack.callback(server.terminate)
+        url = server.stdout.readline().strip()
+        ours, peers = (
+            stack.enter_context(closing(Side(python, module, work)))
+            for python, module in ((sys.executable, "remote"), (PEERS_PYTHON, "remote_peers"))
+        )
+        ours("prepare", url), peers("prepare", url)
+        for name in ("JPEG 64x64", "JPEG 240x320"):
+            yield from _remote_jpeg(ours, name, measure)
+        for name in ("raw 64x64", "ready-made 64x64"):
+            rates = measure(
+                {
+                    "remote": [(ours, "load", name, True)],
+                    "local": [(ours, "load", name, False)],
+                    "second": [(ours, "second_epoch", name)],
+                }
+            )
+            yield f"Remote windows, {name}", rates["remote"], "local", rates["local"], None
+            yield f"Remote windows, {name}, second epoch in disk_cache", rates["second"], "local", rates["local"], None
+        contenders = {
+            "rl-prep": (ours, "epoch", {}),
+            "rl-prep, no cache": (ours, "epoch", {"cache": 0}),
+            "rl-prep, in blocks": (ours, "epoch", {"cache": 0, "order": "blocks", "pool": "100MB"}),
+            "LitData": (peers, "litdata"),
+            "Mosaic Streaming": (peers, "mosaic"),
+        }
+        print("  A first epoch of JPEG 64x64: windows a second, seconds to a batch, MB downloaded, episodes in a batch")
+        for name, (side, *request) in contenders.items():
+            figures = [statistics.median(own) for own in zip(*(side(*request) for _ in range(3)), strict=True)]
+            print(f"  {name:24} {figures[0]:8,.0f} {figures[1]:6.2f} {figures[2]:6,.0f} {figures[3]:4.0f}", flush=True)
+    for folder in work.glob("remote*"):
+        remove(folder)
 
 
 def _ten_epochs(work, preparing, loading):

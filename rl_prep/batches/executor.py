@@ -46,11 +46,15 @@ def _locate(read: Read) -> Addresses | None:
     return Addresses(values, [*found.owners, padding])
 
 
+def _downloaded(gather: Gather) -> Gather:
+    return gather if gather.addresses or not gather.read.stream.is_remote else Gather(gather.read, _locate(gather.read))
+
+
 def _prepare(part: Array | Read) -> Array | Gather:
     if not isinstance(part, Read):
         return part
     if part.is_bulk:
-        return Gather(part, _locate(part))
+        return Gather(part, None if part.stream.is_remote else _locate(part))  # a plan may be of many batches
     return part.stream.to_carrier(part.values) if part.is_bfloat16 else part.values
 
 
@@ -72,12 +76,16 @@ class Executor:
 
     def fill(self, prepared: Prepared, normalizer: Normalizer = AS_BYTES) -> dict[str, Array]:
         gathers = {key: part for key, part in prepared.items() if isinstance(part, Gather) and key not in self.aliases}
+        gathers = {
+            key: part if self.decoded and part.read.stream.is_camera else _downloaded(part)
+            for key, part in gathers.items()
+        }
         encoded = {key: part.read for key, part in gathers.items() if part.read.stream.is_camera and not part.addresses}
         for key, gather in gathers.items():
             if not (self.decoded and key in encoded):
                 gather.read.stream.read_ahead(gather.read.rows)
         return convert(
-            {**prepared, **self._decoded_together(encoded)},
+            {**prepared, **gathers, **self._decoded_together(encoded)},
             lambda part: self._gather(part, normalizer) if isinstance(part, Gather) else part,
             self.aliases,
         )
@@ -97,6 +105,8 @@ class Executor:
                 yield part
                 continue
             part.read.stream.read_ahead(part.read.rows)
+            _held = part.read.stream.reserve(part.read.rows)
+            part = _downloaded(part)
             step = max(_PIECE_VALUES // prod(part.read.shape[1:]), 1)
             for start in range(0, len(part.read.rows), step):
                 yield self._gather(part[start : start + step], normalizer)
@@ -108,6 +118,8 @@ class Executor:
 
     def decode(self, camera: Stream, rows: Array) -> Addresses:
         """Each frame once, for one batch."""
+        if camera.is_remote and (bare := _locate(Read(camera, rows))):
+            return bare
         distinct, slots = np.unique(rows, return_inverse=True)
         found = addresses_in(self._read(camera, distinct, self.scratch))
         return Addresses(found.values.take(slots), found.owners)

@@ -80,7 +80,10 @@ class Stream(ABC):
         return out.reshape(*rows.shape, *self.shape)
 
     def locate(self, rows: Array) -> Addresses | None:
-        """Checked addresses of real rows, or None where the rows would have to be decoded or converted."""
+        """Checked addresses of real rows, or None where the rows would have to be decoded or converted.
+
+        A remote stream downloads them first.
+        """
         return None
 
     def read_ahead(self, rows: Array) -> None:

@@ -17,7 +17,7 @@ from rl_prep.core.streams import Addresses, Stream, addresses_in
 from rl_prep.disk.folder import ListedFiles
 from rl_prep.disk.frame_files import BYTES, Arrays, Frames, open_frames, turned
 from rl_prep.disk.images import BadFrame
-from rl_prep.disk.mapped import MappedRows
+from rl_prep.disk.mapped import MappedRows, RemoteRows
 from rl_prep.disk.pixels import fit
 from rl_prep.disk.read_ahead import Mapped, ReadAhead, wait_for
 from rl_prep.disk.specs import CameraSpec
@@ -91,16 +91,16 @@ class Camera(Stream):
         return self.channels, *(self._size or self.sizes[0])
 
     @cached_property
-    def _bare(self) -> MappedRows | None:
+    def _bare(self) -> MappedRows | RemoteRows | None:
         extents = [file.extent for file in self._files if isinstance(file, Arrays) and file.spec.shape == self.shape]
-        return (
-            MappedRows(extents, BYTES, self.shape) if len(extents) == len(self._files) and not self.is_remote else None
-        )
+        if len(extents) < len(self._files):
+            return None
+        return (RemoteRows if self.is_remote else MappedRows)(extents, BYTES, self.shape)
 
     @property
     def is_decoded(self) -> bool:
         """Whether files on this machine hold the frames just as they are wanted."""
-        return self._bare is not None
+        return isinstance(self._bare, MappedRows)
 
     def _numbers(self, rows: Array) -> Array:
         runs = self._rows.searchsorted(rows, side="right") - 1
@@ -129,7 +129,7 @@ class Camera(Stream):
         return slots
 
     def _mapped(self, rows: Array) -> Mapped:
-        if self._bare:
+        if isinstance(self._bare, MappedRows):
             return self._bare.mapped(self._numbers(rows))
         addresses, sizes, owners = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64), []
         for file, run, places in self._stretches(rows[self._in_file_order(rows)]):
@@ -143,8 +143,10 @@ class Camera(Stream):
             self._ahead.ask(rows, self._mapped)
 
     def reserve(self, rows: Array) -> object:
-        if not self.is_remote:
+        if not (self.is_remote and len(rows)):
             return None
+        if isinstance(self._bare, RemoteRows):
+            return self._bare.reserve(self._numbers(rows[rows >= 0]))
         return [file.reserve(places) for file, _, places in self._stretches(np.unique(rows[rows >= 0]))]
 
     def _reserving(self, rows: Array) -> Iterator[Array]:
@@ -159,6 +161,9 @@ class Camera(Stream):
     def read(self, rows: Array, out: Array) -> None:
         """Each frame is decoded once, however often it is wanted."""
         out[rows < 0] = 0
+        if isinstance(self._bare, RemoteRows):
+            out[rows >= 0] = self._bare.take(self._numbers(rows[rows >= 0]))
+            return
         if not len(order := self._in_file_order(rows)):
             return
         rows, slots = rows[order], order.tolist()

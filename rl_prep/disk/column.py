@@ -37,11 +37,15 @@ class Column(Stream):
         self._extents, self.files = extents, len(extents)
         self.is_remote = any(extent.file in extent.folder.remote for extent in extents)
         self._rows = MappedRows(extents, self.carrier, self.shape)
-        self._remote = RemoteRows(extents, self.carrier, self.shape) if self.is_remote else None
+        remote = RemoteRows(extents, self.carrier, self.shape) if self.is_remote else None
+        self._ranges = remote if remote and not remote.are_small else None
 
-    @property
-    def _far(self) -> RemoteRows | None:
-        return self._remote if self._remote and not self._remote.are_here else None
+    def _download_whole(self) -> None:
+        """Small remote rows are then read as local ones are."""
+        if self.is_remote and not self._ranges:
+            for extent, _ in [(extent, extent.folder.reserve(extent.file)) for extent in self._extents]:
+                extent.folder.map(extent.file)
+            self.is_remote = False
 
     @staticmethod
     def joined(columns: Sequence["Column"]) -> "Column":
@@ -65,11 +69,13 @@ class Column(Stream):
             self._ahead.ask(rows, self._rows.mapped)
 
     def reserve(self, rows: Array) -> object:
-        return far.reserve(rows) if (far := self._far) else None
+        self._download_whole()
+        return self._ranges and self._ranges.reserve(rows[rows >= 0])
 
     def take(self, rows: Array) -> Array:
+        self._download_whole()
         self.read_ahead(rows)
-        source = self._far or self._rows
+        source = self._ranges or self._rows
         if not (absent := rows < 0).any():
             return self.from_carrier(source.take(rows))
         values = self.from_carrier(source.take(np.maximum(rows, 0)))
@@ -79,8 +85,9 @@ class Column(Stream):
     def read(self, rows: Array, out: Array) -> None:
         out[...] = self.take(rows)
 
-    def locate(self, rows: Array) -> Addresses | None:
-        return None if self._far else self._rows.locate(rows)
+    def locate(self, rows: Array) -> Addresses:
+        self._download_whole()
+        return (self._ranges or self._rows).locate(rows)
 
 
 def write_rows(

@@ -44,7 +44,7 @@ class Frames(ABC):
         """Start downloading what `decode` needs."""
         return self.remote and self.remote.reserve(*self.extents(places))
 
-    def _downloaded(self, places: Array) -> list[Array] | None:
+    def _downloaded(self, places: Array) -> list[memoryview] | None:
         file = self.remote and self.folder.file(self.spec.file)
         return file.read(*self.extents(places)) if isinstance(file, RemoteFile) else None
 
@@ -78,7 +78,7 @@ class Arrays(Frames):
 
     def decode(self, places: Array, channels: int) -> Iterator[Array]:
         if (frames := self._downloaded(places)) is not None:
-            return (frame.reshape(self.spec.shape).transpose(1, 2, 0) for frame in frames)
+            return (np.frombuffer(frame, BYTES).reshape(self.spec.shape).transpose(1, 2, 0) for frame in frames)
         array = self.extent.array(BYTES, self.spec.shape)
         return (array[place].transpose(1, 2, 0) for place in places.tolist())
 
@@ -107,7 +107,7 @@ class Images(Frames):
 
     def decode(self, places: Array, channels: int) -> Iterator[Array]:
         if (pictures := self._downloaded(places)) is not None:
-            yield from (images.decode(picture.data, channels) for picture in pictures)
+            yield from (images.decode(picture, channels) for picture in pictures)
             return
         data, (starts, stops) = self.data.data, self.extents(places)  # a memoryview is quicker to slice
         for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):

@@ -1,6 +1,6 @@
 """Rows of one type that lie bare in a run of files: a column, or a camera's decoded frames."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -11,10 +11,9 @@ from rl_prep.core.arrays import Array
 from rl_prep.core.errors import FolderError
 from rl_prep.core.ranges import Parts
 from rl_prep.core.streams import Addresses
-from rl_prep.disk.downloads import REQUEST_BYTES
+from rl_prep.disk.downloads import REQUEST_BYTES, Downloads
 from rl_prep.disk.folder import REPAIR, ListedFiles, reading_is_checked
 from rl_prep.disk.read_ahead import Mapped
-from rl_prep.disk.remote_file import RemoteFile
 
 _FEW_FILES = 8  # NumPy reads this many one by one, which spares importing Numba
 _NARROW_BYTES, _MOST_NARROW_BYTES = 1024, 512 << 20
@@ -61,17 +60,11 @@ class MappedRows:
         if len(self._extents) <= _FEW_FILES or not out.size:
             self._parts.take(self._take, rows.reshape(-1), out)
         else:
-            from rl_prep.core.compiled import copy_rows
-
-            addresses = self.locate(rows.reshape(-1))
-            copy_rows(addresses.values, out.reshape(rows.size, -1).view(np.uint8))
+            _copied(self.locate(rows.reshape(-1)), out)
         return out.reshape(*rows.shape, *self._shape)
 
     def locate(self, rows: Array) -> Addresses:
-        """The kernel trusts these. Each row is checked against its file's count, and that against the file's size."""
-        if len(rows) and not 0 <= rows.min() <= rows.max() < self._parts.starts[-1]:
-            raise FolderError(f"{self._extents[0].folder.path} lacks some of the rows that it should hold. {REPAIR}")
-        parts, places = self._parts.locate(rows)
+        parts, places = _checked_places(self._extents, self._parts, rows)
         firsts = np.zeros_like(parts) if reading_is_checked() else self._firsts.take(parts)
         owners: list[object] = [self._extents]
         if not firsts.all():
@@ -92,40 +85,59 @@ class MappedRows:
 
 
 class RemoteRows:
-    """The same at an address. A request costs as much as many kilobytes, so small rows are downloaded all at once."""
+    """The same at an address. `locate` waits for their downloads."""
 
     def __init__(self, extents: Sequence[Extent], dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
         self._extents, self._dtype, self._shape = extents, dtype, shape
         self._parts, self._row_bytes = Parts([extent.count for extent in extents]), prod(shape) * dtype.itemsize
-        size = int(self._parts.starts[-1]) * self._row_bytes
-        self._are_whole = size <= (_MOST_NARROW_BYTES if self._row_bytes < _NARROW_BYTES else REQUEST_BYTES)
-        self.are_here = False  # whether they are all in memory by now
+        files = [extent.folder.remote[extent.file] for extent in extents]
+        folders = {downloads: at for at, downloads in enumerate({file.downloads: None for file in files})}
+        self._folders, self._folder_of = list(folders), np.array([folders[file.downloads] for file in files])
+        starts = (
+            file.first + extent.start(file.size, self._row_bytes) for file, extent in zip(files, extents, strict=True)
+        )
+        self._firsts = np.fromiter(starts, np.int64)
 
-    def _ranges(self, part: int, places: Array) -> tuple[RemoteFile, Array, Array]:
-        file = self._extents[part].folder.file(self._extents[part].file)
-        assert isinstance(file, RemoteFile)
-        starts = self._extents[part].start(file.size, self._row_bytes) + places * self._row_bytes
-        return file, starts, starts + self._row_bytes
+    @property
+    def are_small(self) -> bool:
+        """Whether to download them all at once, since a request costs as much as many kilobytes do."""
+        size = int(self._parts.starts[-1]) * self._row_bytes
+        return size <= (_MOST_NARROW_BYTES if self._row_bytes < _NARROW_BYTES else REQUEST_BYTES)
+
+    def _ranges(self, rows: Array) -> Iterator[tuple[Downloads, Array | slice, Array, Array]]:
+        """For each folder, the places in `rows` that it serves, and where their bytes start and stop."""
+        parts, places = _checked_places(self._extents, self._parts, rows)
+        for part in np.unique(parts).tolist() if reading_is_checked() else ():
+            self._extents[part].folder.file(self._extents[part].file)
+        starts, folders = self._firsts.take(parts) + places * self._row_bytes, self._folder_of.take(parts)
+        for folder in np.flatnonzero(np.bincount(folders)).tolist():
+            slots = np.flatnonzero(folders == folder) if len(self._folders) > 1 else slice(None)
+            yield self._folders[folder], slots, starts[slots], starts[slots] + self._row_bytes
 
     def reserve(self, rows: Array) -> object:
-        if self._are_whole:
-            return [extent.folder.reserve(extent.file) for extent in self._extents]
-        parts, places = self._parts.locate(rows[rows >= 0])
-        wanted = (self._ranges(part, places[parts == part]) for part in np.unique(parts).tolist())
-        return [file.reserve(starts, stops) for file, starts, stops in wanted]
+        return [folder.reserve(starts, stops) for folder, _, starts, stops in self._ranges(rows)]
 
-    def _take(self, part: int, places: Array) -> Array:
-        if self._are_whole:
-            return self._extents[part].array(self._dtype, self._shape).take(places, axis=0)
-        file, starts, stops = self._ranges(part, places)
-        return np.concatenate(file.read(starts, stops)).view(self._dtype).reshape(len(places), *self._shape)
+    def locate(self, rows: Array) -> Addresses:
+        values, owners = np.empty(len(rows), np.int64), [self.reserve(rows) if len(self._folders) > 1 else None]
+        for folder, slots, starts, stops in self._ranges(rows):
+            values[slots] = (found := folder.locate(starts, stops)).values
+            owners.append(found.owners)
+        return Addresses(values, owners)
 
     def take(self, rows: Array) -> Array:
-        coming, out = self.reserve(rows), np.empty((rows.size, *self._shape), self._dtype)
-        self._parts.take(self._take, rows.reshape(-1), out)
-        if self._are_whole:
-            for extent in self._extents:
-                extent.folder.map(extent.file)
-            self.are_here = True
-        del coming
-        return out.reshape(*rows.shape, *self._shape)
+        return _copied(self.locate(rows.reshape(-1)), np.empty((*rows.shape, *self._shape), self._dtype))
+
+
+def _checked_places(extents: Sequence[Extent], parts: Parts, rows: Array) -> tuple[Array, Array]:
+    """The kernel trusts these. Each row is checked against its file's count, and that against the file's size."""
+    if len(rows) and not 0 <= rows.min() <= rows.max() < parts.starts[-1]:
+        raise FolderError(f"{extents[0].folder.path} lacks some of the rows that it should hold. {REPAIR}")
+    return parts.locate(rows)
+
+
+def _copied(rows: Addresses, out: Array) -> Array:
+    from rl_prep.core.compiled import copy_rows
+
+    if out.size:
+        copy_rows(rows.values, out.reshape(len(rows.values), -1).view(np.uint8))
+    return out

@@ -48,7 +48,7 @@ class RemoteFile:
     def reserve(self, starts: Array, stops: Array) -> object:
         return self.downloads.reserve(*self._placed(starts, stops))
 
-    def read(self, starts: Array, stops: Array) -> list[Array]:
+    def read(self, starts: Array, stops: Array) -> list[memoryview]:
         return self.downloads.read(*self._placed(starts, stops))
 
     def cover(self, start: int = 0, stop: int | None = None) -> list[Span]:
@@ -56,7 +56,7 @@ class RemoteFile:
         return self.downloads.cover(self.first + min(max(start, 0), stop), self.first + stop)
 
     def part(self, start: int = 0, stop: int | None = None) -> Array:
-        return self.read(np.array([start]), np.array([self.size if stop is None else stop]))[0]
+        return np.frombuffer(self.read(np.array([start]), np.array([self.size if stop is None else stop]))[0], np.uint8)
 
     def chunks(self) -> Iterator[Array]:
         starts, coming = range(0, self.size, REQUEST_BYTES), deque[list[Span]]()

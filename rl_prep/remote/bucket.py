@@ -12,6 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import obstore
 from obstore import exceptions, store
 
 from rl_prep.core.arrays import Json
@@ -113,11 +114,16 @@ class Bucket(Service):
 
     def _get(self, key: str, **options: Any) -> tuple[Any, bytes] | None:
         """Without an ETag, obstore does not go on after a cut connection."""
-        with self._trying("read", key), suppress(FileNotFoundError):
-            for tries_left in (2, 1, 0):
-                meta = (answer := self._store.get(key, options=options)).meta
-                with suppress(*[exceptions.GenericError] * bool(tries_left)):
-                    return meta, bytes(answer.bytes())
+        for tries_left in (2, 1, 0):
+            meta = None
+            try:
+                meta = (answer := obstore.get(self._store, key, options=options)).meta  # type: ignore[arg-type]
+                return meta, bytes(answer.bytes())
+            except FileNotFoundError:
+                break
+            except (exceptions.BaseError, ValueError) as error:
+                if not (meta and tries_left):
+                    raise self._problem(error, "read", key) from None
         return None
 
     def read(self, key: str, start: int, stop: int, stat: Stat) -> bytes:

@@ -9,7 +9,7 @@ from itertools import islice
 
 import pytest
 import torch
-from episodes import ROOT, everything, run
+from episodes import ROOT, everything, read_off, run
 
 from rl_prep import Loader, Windows, build
 
@@ -45,6 +45,15 @@ def test_the_episodes_keep_their_origins(name, tmp_path):
     batch = everything(made, split="val")
     origins = torch.cat([batch["episode"][:, None], batch["source"], batch["source_episode"]], 1)
     assert origins.unique(dim=0).tolist() == [[1, 0, 1], [4, 1, 1], [7, 2, 1]]
+
+
+def test_a_linked_store_and_a_folder_as_it_lies_at_an_address(buckets):
+    """`sharing/pushed` is what `push` made of a dataset on `sharing/linked`, whose videos are in `sharing/source`."""
+    buckets.publish(FOLDER / "sharing/pushed", "x")
+    for path in (FOLDER / "sharing/linked", FOLDER / "sharing/pushed", "s3://lab/x"):
+        run("verify", path)
+        batch = everything(path, Windows(0))
+        assert read_off(batch["pixel_values"][:, 0]) == [[0, 0], [0, 1], [0, 2], [1, 0], [1, 1]]
 
 
 CRITICS = torch.load(FOLDER / "critics/expected.pt", weights_only=True)

@@ -17,7 +17,7 @@ BLOCK = re.compile(r"^```(bash|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
-def test_examples_run(page, tmp_path, monkeypatch, hub):
+def test_examples_run(page, tmp_path, monkeypatch, hub, buckets):
     hub.publish("lerobot/pusht", write_lerobot(tmp_path / "repo", make_episodes()))
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
