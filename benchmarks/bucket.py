@@ -60,6 +60,8 @@ class Connection(asyncio.Protocol):
             start, stop = int(asked[1]), min(int(asked[2] or len(data)) + 1, len(data))
             headers += b"Content-Range: bytes %d-%d/%d\r\n" % (start, stop - 1, len(data))
             status, data = b"206 Partial Content", data[start:stop]
+        if target.endswith(b"index.json"):  # Mosaic's forked workers would share this connection, and mix their answers
+            headers += b"Connection: close\r\n"
         head = b"HTTP/1.1 %s\r\n%sContent-Length: %d\r\n\r\n" % (status, headers, len(data or b""))
         body = data if data and verb == b"GET" else b""
         Connection.sent += len(body)
