@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from rl_prep.core.errors import RlPrepError
     from rl_prep.deriving.derive import derive
+    from rl_prep.editing.edit import edit
     from rl_prep.ingest.fetch import fetch
     from rl_prep.loading.augment import drop_context, noise_negatives
+    from rl_prep.loading.augment_cameras import color_jitter, drop_camera
     from rl_prep.loading.dataset import EpisodeDataset
     from rl_prep.loading.loader import Loader
     from rl_prep.loading.samplers import InfiniteSampler, WeightedSampler
@@ -50,8 +52,11 @@ __all__ = [
     "Windows",
     "Writer",
     "build",
+    "color_jitter",
     "derive",
+    "drop_camera",
     "drop_context",
+    "edit",
     "fetch",
     "inspect",
     "merge",
@@ -79,8 +84,11 @@ _MODULES = {
     "Windows": "recipes.windows",
     "Writer": "recording.writer",
     "build": "sets.build",
+    "color_jitter": "loading.augment_cameras",
     "derive": "deriving.derive",
+    "drop_camera": "loading.augment_cameras",
     "drop_context": "loading.augment",
+    "edit": "editing.edit",
     "fetch": "ingest.fetch",
     "inspect": "report.summary",
     "merge": "sets.merge",

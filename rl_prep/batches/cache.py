@@ -8,7 +8,6 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import suppress
-from math import prod
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -56,7 +55,7 @@ class FrameCache:
         self._camera, self._room, self.size = camera, room, 0
         self._kept = [camera.padding]
         self._addresses = np.zeros(samples.set.rows + 1, np.int64)
-        self._addresses[-1] = camera.padding.ctypes.data
+        self._addresses[-1] = self._addresses[camera.black_rows] = camera.padding.ctypes.data
         self._used = _all_in_reach(samples) if "video" in camera.kinds else None
         if self._used is not None:
             self._groups = np.append(np.flatnonzero(camera.cheap_starts(self._used)), len(self._used))
@@ -69,7 +68,7 @@ class FrameCache:
         with self._room.changed:
             theirs = other._addresses[: min(len(self._addresses), len(other._addresses)) - 1]
             self._addresses[: len(theirs)] = np.where(theirs == _CLAIMED, _ABSENT, theirs)
-            self._kept, self.size, other.size = [*self._kept, *other._kept[1:]], other.size, 0
+            self._kept, self.size, other.size = [*self._kept, *other._kept], other.size, 0
 
     def missing(self, rows: Array) -> Array:
         missing: Array = rows[self._addresses.take(rows) == _ABSENT]
@@ -92,7 +91,7 @@ class FrameCache:
         """Start downloading what `find` will decode."""
         if not (self._camera.is_remote and len(rows := np.unique(self.missing(rows)))):
             return None
-        has_room = self._room.left >= len(rows) * prod(self._camera.shape)
+        has_room = self._room.left >= len(rows) * self._camera.row_bytes
         pieces = self._pieces(rows, whole_groups and has_room)
         return self._camera.reserve(self.missing(np.concatenate(list(pieces))))
 
@@ -100,7 +99,7 @@ class FrameCache:
         """Decode those that no other thread has taken on. Returns whether there was room."""
         with self._room.changed:
             rows = self.missing(rows)
-            if (size := len(rows) * prod(self._camera.shape)) > self._room.left:
+            if (size := len(rows) * self._camera.row_bytes) > self._room.left:
                 return False
             self._addresses[rows], self.size = _CLAIMED, self.size + size
         found = np.zeros(len(rows), np.int64)

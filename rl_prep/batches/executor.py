@@ -5,7 +5,7 @@ one call of the kernel for each key that holds frames or derived values.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from rl_prep.batches.buffers import Buffers
 from rl_prep.batches.normalize import AS_BYTES, Normalizer
 from rl_prep.core.arrays import Array
-from rl_prep.core.plans import Aliases, Plan, Read, convert
+from rl_prep.core.plans import Aliases, Crop, Plan, Read, convert
 from rl_prep.core.streams import Addresses, Stream, addresses_in
 
 _PIECE_VALUES = 1 << 20
@@ -48,6 +48,15 @@ def _locate(read: Read) -> Addresses | None:
 
 def _downloaded(gather: Gather) -> Gather:
     return gather if gather.addresses or not gather.read.stream.is_remote else Gather(gather.read, _locate(gather.read))
+
+
+def _cut(frames: Array, crop: Crop) -> Array:
+    """Of [B, ..., H, W], as the kernel cuts uint8 frames."""
+    sides = zip(crop.corners.T, crop.size, frames.shape[-2:], strict=True)
+    lines, columns = (np.clip(first[:, None] + np.arange(size), 0, side - 1) for first, size, side in sides)
+    return np.stack(
+        [own.take(down, -2).take(across, -1) for own, down, across in zip(frames, lines, columns, strict=True)]
+    )
 
 
 def _prepare(part: Array | Read) -> Array | Gather:
@@ -142,7 +151,14 @@ class Executor:
 
     def _gather(self, gather: Gather, normalizer: Normalizer) -> Array:
         read, shape = gather.read, gather.read.shape
-        unchanged = not read.stream.is_camera or (normalizer.dtype_name == "uint8" and read.crop is None)
+        if read.stream.is_depth and read.crop:
+            whole = self._gather(replace(gather, read=replace(read, crop=None, stacked=False)), normalizer)
+            return _cut(whole, read.crop).reshape(shape)
+        unchanged = (
+            not read.stream.is_camera
+            or read.stream.is_depth
+            or (normalizer.dtype_name == "uint8" and read.crop is None)
+        )
         if unchanged and gather.addresses is None:
             return self._read(read.stream, read.rows, self.buffers).reshape(shape)
         from rl_prep.batches import kernel

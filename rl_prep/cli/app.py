@@ -23,6 +23,7 @@ from rl_prep.core.tasks import T
 from rl_prep.deriving.options import DeriveOptions
 from rl_prep.disk.folder import Folder
 from rl_prep.disk.manifest import read_manifest
+from rl_prep.editing.options import EditOptions
 from rl_prep.recipes.base import Recipe
 from rl_prep.recipes.registry import RECIPES
 from rl_prep.remote.address import Place, as_place
@@ -152,6 +153,15 @@ def _derive(
     _done(rl_prep.derive(store, out, **options))
 
 
+def _edit(
+    store: Annotated[Path, typer.Argument(parser=path, help="A store, a dataset or compact shards.")],
+    out: Out,
+    **options: Any,
+) -> None:
+    """Trim, cut or slow down episodes, or change their columns, without copying a frame."""
+    _done(rl_prep.edit(store, out, **options))
+
+
 def _merge(
     stores: Annotated[list[Path], typer.Argument(parser=path, help="Two or more stores, datasets or compact shards.")],
     out: Out,
@@ -210,6 +220,7 @@ add_command(app, "fetch", _fetch, "lerobot/pusht -o data/store --max-episodes 20
 add_command(
     app, "derive", _derive, "data/store -o data/latents --name dino --model facebook/dinov2-small", DeriveOptions
 )
+add_command(app, "edit", _edit, "data/store -o data/clean --trim-idle --fps 10 --delta none", EditOptions)
 add_command(app, "merge", _merge, "data/monday data/tuesday -o data/all --rename frames=image", MergeOptions)
 for _name, _recipe in RECIPES.items():
     _example = f"data/store -o data/{_name} {_recipe.example}"

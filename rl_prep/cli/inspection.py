@@ -119,6 +119,7 @@ def _show_episodes(summary: Json) -> None:
             f", {key} {' '.join(f'{value:.1f}' for value in camera[key])}" for key in ("mean", "std") if key in camera
         )
         sizes = listing(shape_text([camera["channels"], *size]) for size in camera["sizes"])
+        sizes += " in metres" * ("depth" in camera)
         say_wrapped(f"{name}, {sizes}, stored as {listing(camera['stored_as'])}{levels}", "camera: ", "bold")
     if summary["val_episodes"]:
         say_wrapped(listing(summary["val_episodes"], 12), "val episodes: ", "bold")
@@ -136,6 +137,8 @@ def _show_findings(summary: Json) -> None:
         if finding["episodes"]:
             say_wrapped(listing(ids_text(finding["episodes"]).split(","), _MOST_RANGES), "  Episodes: ")
         say_wrapped(finding["remedy"], "  ")
+        if "command" in finding:
+            say("", f"  {printable(finding['command'])}", "bold")  # never wrapped, so that it can be pasted
     if dropped := len({id for finding in findings for id in finding["exclude"]}):
         say("")
         if dropped == summary["episodes"]:
@@ -164,8 +167,9 @@ def show_inspection(path: Place, manifest: Manifest, summary: Json) -> None:
         return
     _show_episodes(summary)
     _show_columns(summary)
-    for name in filter(None, (summary["state"], summary["roles"].get("action"))):
-        _show_dimensions(name, summary["columns"][name])
+    for source, own in summary.get("sources", {"": summary}).items():
+        for name in (name for name in (summary["state"], summary["roles"].get("action")) if name in own["columns"]):
+            _show_dimensions(f"{name} in {source}" if source else name, own["columns"][name])
     for title, bins in summary["histograms"].items():
         if bins:
             _show_histogram(title, bins)

@@ -18,6 +18,7 @@ def show_splits(spec: SamplesSpec) -> None:
         sampled = f", with quantiles from a sample of {scaled.sampled_rows:,}" if scaled.sampled_rows else ""
         centred = f"; only centred: dimension {listing(scaled.only_centred)}" if scaled.only_centred else ""
         basis = "by the numbers of --scaling" if scaled.given else f"over {count(scaled.rows, 'training row')}{sampled}"
+        basis += f", for each of {count(len(scaled.sources), 'source')}" * bool(scaled.sources)
         tell(f"{name}, {scaled.method}, {basis}{centred}", "scaled: ", "bold")
 
 

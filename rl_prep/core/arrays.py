@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Size = tuple[int, int]  # height and width
+Sizes = Size | dict[str, Size]  # for all cameras, or by their names, where "" stands for the others
 Json = dict[str, Any]
 
 

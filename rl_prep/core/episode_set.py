@@ -3,17 +3,20 @@
 Choosing episodes, resizing and swapping a stream each give another set, and copy no frame.
 """
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from rl_prep.core import names
-from rl_prep.core.arrays import Array, Size
+from rl_prep.core.arrays import Array, Sizes
 from rl_prep.core.episodes import Episodes
 from rl_prep.core.errors import OptionError
 from rl_prep.core.messages import listing
+from rl_prep.core.mixes import Narrowed, Own
 from rl_prep.core.streams import Stream
 
 if TYPE_CHECKING:
@@ -31,6 +34,7 @@ class EpisodeSet:
     roles: Mapping[str, str]  # the columns of `action` and `reward`, and of `terminal` if episodes go on after one
     fps: float | None = None
     named_state: str | None = None  # as in `StoreSpec.state`
+    padded: Mapping[str, Sequence[Own]] = field(default_factory=dict)  # in a padded mix, each source's part of a stream
 
     @cached_property
     def state(self) -> str | None:
@@ -53,8 +57,42 @@ class EpisodeSet:
     def where(self, chosen: Array) -> "EpisodeSet":
         return replace(self, episodes=self.episodes.where(chosen))
 
-    def resized(self, size: Size | None, fit: str) -> "EpisodeSet":
-        return self.with_cameras({name: camera.at_size(size, fit) for name, camera in self.cameras.items()})
+    @cached_property
+    def colour_cameras(self) -> dict[str, "Camera"]:
+        return {name: camera for name, camera in self.cameras.items() if not camera.is_depth}
+
+    @cached_property
+    def sources(self) -> Array:
+        """For each episode of a padded mix, the number of its source."""
+        return self.columns[names.SOURCE].take(self.episodes.starts)
+
+    def by_source(self) -> dict[str, "EpisodeSet"]:
+        """The sources of a padded mix that have episodes here, each with only its own cameras and widths."""
+        found = {}
+        for source in np.unique(self.sources).tolist():
+            owns = {name: own[source] for name, own in self.padded.items()}
+            narrowed = {name: Narrowed(self.columns[name], own) for name, own in owns.items() if name in self.columns}
+            lacking = {name for name, own in owns.items() if not own.width}
+            found[self.columns[names.SOURCE].texts[source]] = replace(
+                self.where(self.sources == source),
+                columns={name: own for name, own in {**self.columns, **narrowed}.items() if name not in lacking},
+                cameras={name: camera for name, camera in self.cameras.items() if name not in lacking},
+                padded={},
+            )
+        return found
+
+    def robots(self) -> dict[str, "EpisodeSet"]:
+        """The parts whose numbers mean the same throughout: the sources of a padded mix, or else itself, under ""."""
+        return self.by_source() if self.padded else {"": self}
+
+    def resized(self, size: Sizes | None, fit: str) -> "EpisodeSet":
+        given, sizes = size if isinstance(size, dict) else {"": size}, {}
+        for name in filter(None, given):
+            if not (camera := names.match(name, self.cameras)):
+                raise OptionError(f"There is no camera {name!r}. Give --resize one of: {listing(self.cameras, 30)}.")
+            sizes[camera] = given[name]
+        cameras = self.cameras.items()
+        return self.with_cameras({name: own.at_size(sizes.get(name, given.get("")), fit) for name, own in cameras})
 
     def with_cameras(self, cameras: Mapping[str, "Camera"]) -> "EpisodeSet":
         return replace(self, cameras={**self.cameras, **cameras})
@@ -71,8 +109,9 @@ class EpisodeSet:
         found = name if name in known else self.roles.get(name.removesuffix("s")) or names.match(name, known)
         if found:
             return found
-        if names.match(name, self.cameras) and not cameras:
-            raise OptionError(f"{option} takes a column, but {name!r} is a camera. Cameras go in --obs.")
+        if (camera := names.match(name, self.cameras)) and not cameras:
+            raw = " For its raw numbers as a column, fetch with --column depth=none." * self.cameras[camera].is_depth
+            raise OptionError(f"{option} takes a column, but {name!r} is a camera. Cameras go in --obs.{raw}")
         raise OptionError(f"There is no column {name!r}. Give {option} one of: {listing(known, 100)}.")
 
 

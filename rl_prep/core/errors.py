@@ -1,6 +1,7 @@
 """Errors meant for users. Each message names the cause and the remedy."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from rl_prep.core.keywords import with_keywords
 from rl_prep.core.messages import printable
@@ -17,6 +18,18 @@ class RlPrepError(Exception):
 
     def __str__(self) -> str:
         return "\n".join(map(with_keywords, self.args))
+
+
+@contextmanager
+def about(source: str) -> Iterator[None]:
+    """Errors meanwhile say which source of a mix they are about, if there is one."""
+    try:
+        yield
+    except RlPrepError as error:
+        error.args = (
+            (f"In the source {printable(source)!r}: {error.args[0]}", *error.args[1:]) if source else error.args
+        )
+        raise
 
 
 class OptionError(RlPrepError, ValueError):

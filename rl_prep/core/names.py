@@ -13,6 +13,7 @@ MAIN_STATE = (
     "states",
     "state",
 )
+SOURCE, SOURCE_EPISODE, SOURCE_STEP = "source", "source_episode", "source_step"  # columns that `merge` and `edit` add
 _WRAPPING = re.compile(r"^json\.|\.(npy|json|cls|txt|index|id)$")  # as WebDataset names a sample's fields
 
 
@@ -40,6 +41,11 @@ def first_of(usual: Iterable[str], names: Collection[str]) -> str | None:
 def main_state(names: Collection[str]) -> str | None:
     nested = [name for name in names if re.fullmatch(r"obs(ervations?)?[./]observation", name.lower())]
     return first_of([*MAIN_STATE, *nested], names)
+
+
+def depth_key(key: str) -> str:
+    """Where a batch has the depth that goes with a key's frames: `depth`, `next_depth`, `goal_depth` and so on."""
+    return re.sub("pixel_values|observations|(?<=goal)s$", lambda found: "_depth" if found[0] == "s" else "depth", key)
 
 
 def without_next(name: str) -> str | None:

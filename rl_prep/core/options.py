@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields
 from numbers import Integral, Real
 from pathlib import Path
@@ -12,10 +12,12 @@ from typing import Any, Self
 import numpy as np
 
 from rl_prep.core import keywords
+from rl_prep.core.arrays import Sizes
 from rl_prep.core.errors import OptionError
 from rl_prep.core.messages import listing
 
 StrPath = str | os.PathLike[str]
+Resize = int | str | Sequence[int] | Sequence[str] | Mapping[str, Any]
 TableSource = Any  # a Path, or a pyarrow Table
 
 NORMALIZATIONS = ("symmetric", "unit", "imagenet", "none")
@@ -169,16 +171,16 @@ def as_path(label: str, value: Any) -> Path:
     return path.absolute() if is_ambiguous else path
 
 
-def parse_table(value: Any) -> TableSource:
+def parse_table(value: Any, flag: str = "--table") -> TableSource:
     """From a file's path, or from a DataFrame or a dict of columns."""
     if isinstance(value, str | os.PathLike):
-        return as_path("table", value)
+        return as_path(flag, value)
     import pyarrow as pa
 
     try:
         return pa.table(value)
     except (pa.ArrowException, TypeError, ValueError) as error:
-        raise OptionError(f"--table must be a file, a DataFrame or a dict of flat columns: {error}") from None
+        raise OptionError(f"{flag} must be a file, a DataFrame or a dict of flat columns: {error}") from None
 
 
 def dtype_name(value: Any) -> str:
@@ -197,6 +199,31 @@ def parse_resize(value: Any, flag: str = "--resize") -> tuple[int, int]:
     if len(sides) not in (1, 2) or not all(isinstance(side, Integral) and 1 <= int(side) <= 8192 for side in sides):
         raise OptionError(f"{flag} is height by width, each from 1 to 8192, such as 240x320 or 64, not {value!r}.")
     return int(sides[0]), int(sides[-1])
+
+
+def parse_sizes(value: Any) -> Sizes:
+    """From one size, from a dict by camera, or from a list of sizes and CAMERA=SIZE."""
+    is_listed = isinstance(value, list | tuple) and value and all(isinstance(item, str) for item in value)
+    if isinstance(value, Mapping):
+        pairs = [(str(name), size) for name, size in value.items()]
+    else:
+        pairs = [
+            item.rpartition("=")[::2] if isinstance(item, str) else ("", item)
+            for item in (value if is_listed else [value])
+        ]
+    sizes = {name: parse_resize(size) for name, size in pairs}
+    if not sizes:
+        raise OptionError("--resize takes one size for each camera, as CAMERA=HxW, and one for all others.")
+    return sizes[""] if [*sizes] == [""] else sizes
+
+
+def parse_named(value: Any) -> dict[str, str]:
+    """From a dict, or from one or several NAME=VALUE."""
+    texts = [value] if isinstance(value, str) else value
+    pairs: list[Any] = list(value.items() if isinstance(value, Mapping) else (tuple(text.split("=")) for text in texts))
+    if not all(isinstance(part, str) and part for pair in pairs for part in pair) or len(dict(pairs)) < len({*pairs}):
+        raise ValueError(value)
+    return dict(pairs)
 
 
 def parse_crop(value: Any) -> tuple[int, int]:

@@ -14,6 +14,7 @@ A = TypeVar("A")
 B = TypeVar("B")
 
 Aliases = Mapping[str, str]  # batch keys that hold the very tensor of an earlier key
+Scaler = Callable[[Array], tuple[Array, Array]]  # gives the center and the spread for some rows
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Read:
     crop: Crop | None = None  # for a camera
     minus: Array | None = None  # for a column, [B, ...] to subtract
     periods: Array | None = None  # with `minus`, a full turn for each dimension that is an angle, and else 0
-    scale: tuple[Array, Array] | None = None  # for a column, the center to subtract next, and the spread to divide by
+    scale: Scaler | None = None  # for a column, what to subtract next and then to divide by
     stacked: bool = False  # whether the last axis of `rows` is joined to a frame's channels, or a vector's last axis
     _values: Array | None = field(default=None, init=False)  # cached_property has one lock for all threads in 3.11
 
@@ -82,7 +83,8 @@ class Read:
     def _read(self) -> Array:
         values = self.unscaled()
         if self.scale is not None:
-            values = (values - self.scale[0]) / self.scale[1]
+            center, spread = self.scale(self.rows)
+            values = (values - center) / spread
         values = values.astype(self.dtype or self.stream.dtype, copy=False)
         if self.fill is not None or (self.scale is not None and not self.stream.padding.any()):
             values[self.rows < 0] = self.fill or 0  # constant padding is not scaled
@@ -122,8 +124,13 @@ class Plan:
         return {key: part for key, part in self.keys.items() if isinstance(part, Read) and part.is_bulk}
 
     @property
-    def frames(self) -> dict[str, Read]:
+    def pictures(self) -> dict[str, Read]:
         return {key: read for key, read in self.bulk.items() if read.stream.is_camera}
+
+    @property
+    def frames(self) -> dict[str, Read]:
+        """The pictures that are normalized, which depth is not."""
+        return {key: read for key, read in self.pictures.items() if not read.stream.is_depth}
 
 
 def around(anchors: Array, offsets: Array, starts: Array, stops: Array, repeat: bool = False) -> tuple[Array, Array]:

@@ -43,6 +43,10 @@ class Ranges:
         numbers: Array = np.arange(len(self)) + self._shifts.repeat(self.counts)
         return numbers
 
+    def only(self, chosen: Array) -> "Ranges":
+        """With the other runs empty."""
+        return Ranges(self._shifts + self.ends - self.counts, self.counts * chosen)
+
     def chunks(self, size: int) -> Iterator[tuple[Array, Array]]:
         """Locate all items, `size` at a time."""
         for start in range(0, len(self), size):

@@ -1,7 +1,7 @@
 """A stream has one value for each row. Columns, cameras and pools of goals are all streams."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -40,12 +40,14 @@ def float32_ruins(values: Array) -> bool:
 class Stream(ABC):
     name: str
     dtype: np.dtype[Any]
-    is_camera = False  # whether its values are uint8 frames [C, H, W], which batches normalize
+    is_camera = False  # whether its values are frames [C, H, W]
+    is_depth = False  # whether those are float32 metres. Any others are uint8, and batches normalize them
     derived = False  # whether `derive` made it, so that batches keep its type
     is_bfloat16 = False  # NumPy has no such type, so it reads as float32, and lies in memory as uint16
     filler = False  # whether it has no real value on the rows that have no action
     texts: tuple[str, ...] = ()  # what its numbers stand for, if they stand for text
     dimensions: tuple[str, ...] = ()  # the source's names for its components
+    parts: Mapping[str, tuple[int, int]] = {}  # and for slices of them
     files = 0  # how many it may have to map
     is_remote = False  # whether reading it may have to download
 
@@ -62,6 +64,16 @@ class Stream(ABC):
     def carrier(self) -> np.dtype[Any]:
         """The type in which its rows lie in memory."""
         return np.dtype(np.uint16) if self.is_bfloat16 else self.dtype
+
+    @property
+    def row_bytes(self) -> int:
+        return prod(self.shape) * self.carrier.itemsize
+
+    def describe_as(self, other: "Stream", name: str) -> None:
+        """For a column that stands for another."""
+        self.name, self.dtype, self.is_bfloat16, self.derived = name, other.dtype, other.is_bfloat16, other.derived
+        self.filler, self.texts, self.dimensions, self.parts = other.filler, other.texts, other.dimensions, other.parts
+        self.files, self.is_remote = other.files, other.is_remote
 
     def to_carrier(self, values: Array) -> Array:
         return (values.view(np.uint32) >> 16).astype(np.uint16) if self.is_bfloat16 else values
@@ -118,7 +130,7 @@ class Chain(Stream):
     def __init__(self, streams: Sequence[Stream], counts: Sequence[int], dtype: np.dtype[Any]) -> None:
         first = streams[0]
         self.name, self.dtype, self.is_camera = first.name, dtype, first.is_camera
-        self.derived, self.is_bfloat16 = first.derived, first.is_bfloat16
+        self.derived, self.is_bfloat16, self.is_depth = first.derived, first.is_bfloat16, first.is_depth
         self.files = sum(stream.files for stream in streams)
         self.is_remote = any(stream.is_remote for stream in streams)
         self._streams, self._parts = streams, Parts(counts)

@@ -20,7 +20,7 @@ from rl_prep.core.arrays import Array
 from rl_prep.core.draws import Draws
 from rl_prep.core.errors import FolderError, OptionError
 from rl_prep.core.messages import listing
-from rl_prep.core.options import as_path, parse_resize
+from rl_prep.core.options import as_path, parse_sizes
 from rl_prep.core.plans import Plan
 from rl_prep.core.progress import warn
 from rl_prep.core.streams import BFLOAT16, PADDING, Stream
@@ -45,20 +45,18 @@ class Computed:
 
     def __init__(self, path: Path, contents: str, options: DeriveOptions, kept: Kept) -> None:
         self._options, self._run, self._device = options, uuid4(), checked_device(options.device)
-        resize = None if options.resize is None else parse_resize(options.resize)
-        dataset = (
-            open_dataset(path, contents=contents)
-            .with_split(0.0, 0)
-            .with_recipe(Windows(options.context, obs=options.obs))
-        )
+        resize = None if options.resize is None else parse_sizes(options.resize)
+        dataset = open_dataset(path, contents=contents).with_split(0.0, 0)
+        colours = dataset.set.colour_cameras
+        dataset = dataset.with_recipe(Windows(options.context, obs=options.obs or [*colours] * bool(options.model)))
         self._dataset = dataset.resized(resize, options.fit)
         self._normalizer = TorchNormalizer.of(options.normalize or "symmetric", "uint8" if options.model else "float32")
         self._batcher = Batcher(self._dataset, "train", self._normalizer, Cropping())
         samples, self._kept = self._batcher.samples, kept
         # The first sample of each file that is kept, and the first after them.
         self._cuts = [bisect_left(range(len(samples)), row, key=self._row) for row in kept.cuts]
-        if options.model and (len(samples.obs) > 1 or not samples.cameras):
-            raise OptionError(f"A model takes one camera. Give --obs one of: {listing(self._dataset.set.cameras)}.")
+        if options.model and (len(samples.obs) > 1 or samples.obs[0] not in colours):
+            raise OptionError(f"A model takes one camera. Give --obs one of: {listing(colours)}.")
         self._file_hash = _file_hash(options)
         function = self._load()
         self._hash, modules = ("", []) if options.model else ingredients(function)
@@ -100,7 +98,7 @@ class Computed:
         plan = self._batcher.plan(index, Draws(0, 0, index))
         if self._options.function is not None and (task := self._dataset.set.task):
             plan |= {"task": self._tasks(task, index)}
-        frames = plan.frames.items()
+        frames = plan.pictures.items()
         return plan | {key: replace(read, stream=cameras.get(read.stream.name, read.stream)) for key, read in frames}
 
     @cached_property
@@ -148,7 +146,7 @@ class Computed:
         if self._options.context or self._batcher.samples.cameras != self._batcher.samples.obs:
             return None
         plan, mover, self._after_first = self._batcher.first_plan(), self._mover, None
-        plan |= {key: replace(read, rows=np.full_like(read.rows, PADDING)) for key, read in plan.frames.items()}
+        plan |= {key: replace(read, rows=np.full_like(read.rows, PADDING)) for key, read in plan.pictures.items()}
         try:
             batch = mover.receive(mover.send(*self._batch(plan, mover)))
             return list(map(as_stored, apply(self._function, batch, self._options.dtype, self._probe()).values()))

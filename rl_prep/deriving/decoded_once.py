@@ -1,7 +1,6 @@
 """A camera for windows that come in the order of their rows. The frames that batches share are decoded once."""
 
 import threading
-from math import prod
 
 import numpy as np
 
@@ -24,8 +23,8 @@ class DecodedOnce(Stream):
     is_camera = True
 
     def __init__(self, camera: Camera, rows: range, batch_size: int) -> None:
-        self.name, self.dtype, self._camera = camera.name, camera.dtype, camera
-        most = max(_BLOCK_BYTES // prod(camera.shape), batch_size)
+        self.name, self.dtype, self.is_depth, self._camera = camera.name, camera.dtype, camera.is_depth, camera
+        most = max(_BLOCK_BYTES // camera.row_bytes, batch_size)
         cheap = rows.start + np.flatnonzero(camera.cheap_starts(np.arange(rows.start, rows.stop)))
         cheap, starts = np.append(cheap, rows.stop), [rows.start]
         while starts[-1] < rows.stop:

@@ -9,12 +9,13 @@ from rl_prep.core.errors import OptionError
 from rl_prep.core.options import (
     FITS,
     NORMALIZATIONS,
+    Resize,
     RunOptions,
     StrPath,
     TableSource,
     dtype_name,
     option,
-    parse_resize,
+    parse_sizes,
     parse_table,
 )
 from rl_prep.sources.options import FetchOptions
@@ -67,8 +68,12 @@ class DeriveOptions(RunOptions):
     )
     obs: Sequence[str] = option((), "A camera or column to pass in. Default: every camera, else the main state.")
     context: int = option(0, "Earlier frames to pass in with each row's own.", low=0)
-    resize: int | str | Sequence[int] | None = option(
-        None, "Height by width of the frames that go in.", parse=parse_resize, metavar="HxW"
+    resize: Resize | None = option(
+        None,
+        "Height by width of the frames that go in. CAMERA=HxW is for one camera.",
+        list,
+        parse=parse_sizes,
+        metavar="HxW",
     )
     fit: str | None = option(None, "How --resize treats another aspect ratio. Default: stretch.", choices=FITS)
     normalize: str | None = option(

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rl_prep.core.arrays import Array
+from rl_prep.core.ranges import Ranges
 from rl_prep.core.streams import BFLOAT16, Addresses, Stream
 from rl_prep.core.tasks import tick
 from rl_prep.disk.folder import ListedFiles
@@ -16,6 +17,8 @@ from rl_prep.disk.read_ahead import ReadAhead
 from rl_prep.disk.specs import ColumnFile, ColumnSpec
 from rl_prep.disk.workspace import Workspace
 
+SMALL_VALUES = 128  # in a row of a column that is cheap enough to copy unasked
+_FILE_BYTES, _CHUNK_BYTES = 1 << 30, 16 << 20
 LARGE_BYTES = 32 << 20  # a few page faults bring a smaller column into the cache whole
 
 
@@ -29,7 +32,7 @@ class Column(Stream):
         self.name, self.is_bfloat16, self._folder, self._spec = spec.name, spec.dtype == BFLOAT16, folder, spec
         self.dtype = np.dtype(np.float32 if self.is_bfloat16 else spec.dtype)
         self.filler, self.texts = spec.filler, spec.texts
-        self.dimensions, self.derived = spec.dimensions, spec.derived
+        self.dimensions, self.parts, self.derived = spec.dimensions, spec.parts, spec.derived
         self._ahead = ReadAhead()
         self._lay_out([Extent(folder, file.file, file.count, file.offset) for file in spec.files])
 
@@ -88,6 +91,35 @@ class Column(Stream):
     def locate(self, rows: Array) -> Addresses:
         self._download_whole()
         return (self._ranges or self._rows).locate(rows)
+
+
+def column_spec(space: Workspace, column: Stream, number: int, rows: int) -> tuple[ColumnSpec, dict[str, range]]:
+    """For a copy of so many rows of a stream, with the rows that each of its files is to have."""
+    padding, each = column.to_carrier(column.padding[None]), max(_FILE_BYTES // max(column.row_bytes, 1), 1)
+    spans = {
+        f"columns/{number:03d}-{start // each:05d}.npy": range(start, min(start + each, rows))
+        for start in range(0, rows, each)
+    }
+    spec = ColumnSpec(
+        name=column.name,
+        dtype=BFLOAT16 if column.is_bfloat16 else column.dtype.str,
+        shape=column.shape,
+        filler=column.filler,
+        texts=column.texts,
+        dimensions=column.dimensions,
+        parts=dict(column.parts),
+        derived=column.derived,
+        padding=space.save(f"columns/{number:03d}-padding.npy", padding) if padding.any() else None,
+        files=[ColumnFile(file=file, count=len(span)) for file, span in spans.items()],
+    )
+    return spec, spans
+
+
+def write_part(column: Stream, rows: Ranges, span: range, file: str, space: Workspace) -> ColumnFile:
+    step = max(_CHUNK_BYTES // (column.row_bytes + 128), 1)  # with room for the numbers of the rows
+    pieces = (rows.locate(np.arange(start, min(start + step, span.stop)))[1] for start in span[::step])
+    chunks = (column.to_carrier(column.take(piece)) for piece in pieces)
+    return write_rows(space, file, column.carrier, column.shape, len(span), chunks)
 
 
 def write_rows(

@@ -8,6 +8,7 @@ from math import inf
 from typing import Any
 
 import av
+import numpy as np
 from av.video.reformatter import ColorRange, VideoReformatter
 
 from rl_prep.core.arrays import Array
@@ -51,8 +52,8 @@ class Decoder:
 
     __del__ = close  # PyAV's objects refer to each other, so they would keep the file open until a full collection
 
-    def frame(self, stamps: Array, number: int, keys: Array, last: int) -> Array:
-        """uint8 [H, W, 3]. It seeks only to go back, or to skip past a key frame.
+    def frame(self, stamps: Array, number: int, keys: Array, last: int, is_depth: bool = False) -> Array:
+        """uint8 [H, W, 3], or the numbers [H, W, 1] of depth. It seeks only to go back, or to skip past a key frame.
 
         `keys` are the key frames up to it, and `last` is the last frame wanted before the next one.
         """
@@ -61,7 +62,7 @@ class Decoder:
             frame = _reach(self._frames, wanted) if goes_on and number < self._stop else None
             if frame is None and (frame := self._seek(stamps, wanted, keys, None if goes_on else last)) is None:
                 raise BadFrame(f"frame {number} of the video is damaged, or is decoded after one that is")
-            pixels = _to_rgb(frame, self._converter)
+            pixels = _numbers(frame) if is_depth else _to_rgb(frame, self._converter)
         self.coming, self.is_sound = number + 1, True
         return pixels
 
@@ -156,6 +157,13 @@ def _sound_frames(stream: av.VideoStream, packets: _Packets, start: int | None) 
                 held.append((turn, frame))
         while held and all(held[0][0] < turn for turn in awaited.values()):
             yield held.popleft()[1]
+
+
+def _numbers(frame: av.VideoFrame) -> Array:
+    if frame.format.name != "gray12le":
+        raise UnreadVideo(f"depth is read from video of the pixel format gray12le, and this has {frame.format.name}")
+    lines = np.frombuffer(frame.planes[0], "<u2").reshape(frame.height, -1)  # type: ignore[call-overload]
+    return np.array(lines[:, : frame.width, None])
 
 
 def _to_rgb(frame: av.VideoFrame, converter: VideoReformatter) -> Array:

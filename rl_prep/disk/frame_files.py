@@ -2,19 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from copy import copy
 from functools import cached_property
 from math import prod
+from typing import Any
 
 import numpy as np
 
 from rl_prep.core.arrays import Array
 from rl_prep.disk import images
+from rl_prep.disk.depth import METRES, in_metres
 from rl_prep.disk.downloads import remember
 from rl_prep.disk.folder import ListedFiles
 from rl_prep.disk.mapped import Extent
 from rl_prep.disk.orientation import upright
 from rl_prep.disk.remote_file import RemoteFile
-from rl_prep.disk.specs import ArrayFile, FrameFile, ImagesFile, VideoFile
+from rl_prep.disk.specs import ArrayFile, FrameFile, ImagesFile, Region, VideoFile
 from rl_prep.disk.system import start_reading
 from rl_prep.disk.workspace import Writer
 
@@ -22,6 +25,11 @@ BYTES = np.dtype(np.uint8)
 _PLACE = np.dtype("<i8")
 _REORDERED = 8  # frames that a codec may take in before it gives one out
 _FRAMING_BYTES = 64  # that a container may put before a frame
+
+
+def type_of(spec: FrameFile) -> np.dtype[Any]:
+    """That of its decoded frames."""
+    return METRES if spec.depth else BYTES
 
 
 def turned(frame: Array, flipped: bool, bgr: bool) -> Array:
@@ -32,6 +40,8 @@ def turned(frame: Array, flipped: bool, bgr: bool) -> Array:
 
 class Frames(ABC):
     """One file. A frame's place is its number in that file."""
+
+    region: Region | None = None  # the part of each frame that is shown
 
     def __init__(self, folder: ListedFiles, spec: FrameFile) -> None:
         self.folder, self.spec, self.remote = folder, spec, folder.remote.get(spec.file)
@@ -60,6 +70,21 @@ class Frames(ABC):
     def decode(self, places: Array, channels: int) -> Iterator[Array]:
         """Each frame as [H, W, at least `channels`]."""
 
+    def shown(self, places: Array, channels: int) -> Iterator[Array]:
+        """Each frame as `decode` gives it, but the right way round, and cut to the region."""
+        spec, frames = self.spec, self.decode(places, channels)
+        if spec.flipped or spec.bgr:
+            frames = (turned(frame, spec.flipped, spec.bgr) for frame in frames)
+        if self.region:
+            top, bottom, left, right = self.region
+            frames = (frame[top:bottom, left:right] for frame in frames)
+        return frames
+
+    def within(self, region: Region) -> "Frames":
+        file, (top, _, left, _) = copy(self), self.region or (0, 0, 0, 0)
+        file.region = region[0] + top, region[1] + top, region[2] + left, region[3] + left
+        return file
+
     def groups(self, places: Array) -> Array:
         """A number for each frame, which it shares with those that cannot be decoded apart from it."""
         return np.arange(len(places))
@@ -73,13 +98,15 @@ class Arrays(Frames):
         return Extent(self.folder, self.spec.file, self.spec.count, self.spec.offset)
 
     def extents(self, places: Array) -> tuple[Array, Array]:
-        starts = self.spec.offset + places * prod(self.spec.shape)
-        return starts, starts + prod(self.spec.shape)
+        size = prod(self.spec.shape) * type_of(self.spec).itemsize
+        return self.spec.offset + places * size, self.spec.offset + (places + 1) * size
 
     def decode(self, places: Array, channels: int) -> Iterator[Array]:
         if (frames := self._downloaded(places)) is not None:
-            return (np.frombuffer(frame, BYTES).reshape(self.spec.shape).transpose(1, 2, 0) for frame in frames)
-        array = self.extent.array(BYTES, self.spec.shape)
+            return (
+                np.frombuffer(frame, type_of(self.spec)).reshape(self.spec.shape).transpose(1, 2, 0) for frame in frames
+            )
+        array = self.extent.array(type_of(self.spec), self.spec.shape)
         return (array[place].transpose(1, 2, 0) for place in places.tolist())
 
 
@@ -106,12 +133,12 @@ class Images(Frames):
         return bounds[places], bounds[places + 1]
 
     def decode(self, places: Array, channels: int) -> Iterator[Array]:
-        if (pictures := self._downloaded(places)) is not None:
-            yield from (images.decode(picture, channels) for picture in pictures)
-            return
-        data, (starts, stops) = self.data.data, self.extents(places)  # a memoryview is quicker to slice
-        for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
-            yield images.decode(data[start:stop], channels)
+        if (pictures := self._downloaded(places)) is None:
+            data, (starts, stops) = self.data.data, self.extents(places)  # a memoryview is quicker to slice
+            pictures = [data[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+        if depth := self.spec.depth:
+            return (in_metres(images.decode_deep(picture), depth) for picture in pictures)
+        return (images.decode(picture, channels) for picture in pictures)
 
 
 def write_bounds(writer: Writer, bounds: Sequence[int]) -> None:
@@ -163,11 +190,11 @@ class Video(Frames):
         from rl_prep.disk.decoder_pool import borrowed
 
         stamps, wanted = self._index["pts"], list(zip(self.groups(places).tolist(), places.tolist(), strict=True))
-        lasts = dict(wanted)
+        lasts, depth = dict(wanted), self.spec.depth
         with borrowed(self.folder, self.folder.file(self.spec.file), int(places[0])) as decoder:
             for group, place in wanted:
-                frame = decoder.frame(stamps, place, self._keys[: group + 1], max(place, lasts[group]))
-                yield upright(frame, self.spec.orientation)
+                frame = decoder.frame(stamps, place, self._keys[: group + 1], max(place, lasts[group]), bool(depth))
+                yield upright(in_metres(frame[:, :, 0], depth) if depth else frame, self.spec.orientation)
 
 
 def open_frames(folder: ListedFiles, spec: FrameFile) -> Frames:

@@ -64,14 +64,26 @@ def is_deep(mode: str) -> bool:
     return mode.startswith(("I", "F"))
 
 
-def measure(data: bytes) -> tuple[int, int]:
+def measure(data: bytes, is_depth: bool = False) -> tuple[int, int]:
     """Height and width. Only an image that lacks its format's closing bytes is decoded, to see if it was cut."""
     height, width, mode = header(data)
-    if is_deep(mode):
+    if is_deep(mode) and not is_depth:
         raise BadFrame("it has more than 8 bits a pixel, like a depth map, and RGB would clip it")
-    if data.startswith(_MAGIC[:2]) and not data.endswith(_ENDINGS):
+    if is_depth and not (is_deep(mode) and data.endswith(_ENDINGS)):
+        decode_deep(data)
+    elif data.startswith(_MAGIC[:2]) and not data.endswith(_ENDINGS):
         decode(data, 3)
     return height, width
+
+
+def decode_deep(data: bytes | memoryview) -> Array:
+    """[H, W], with the file's own numbers."""
+    if not is_deep((image := _open(data)).mode):
+        raise BadFrame("it has only 8 bits a pixel, and the other pictures of this camera are depth")
+    try:
+        return np.asarray(image)
+    except (OSError, ValueError, SyntaxError) as error:
+        raise BadFrame(f"its data is damaged ({error})") from None
 
 
 def decode(data: bytes | memoryview, channels: int) -> Array:

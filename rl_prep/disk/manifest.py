@@ -11,12 +11,12 @@ import msgspec
 import numpy as np
 import xxhash
 
-from rl_prep.core.arrays import Array, Json, Size
+from rl_prep.core.arrays import Array, Json, Size, Sizes
 from rl_prep.core.counts import SplitCounts
 from rl_prep.core.errors import FolderError
 from rl_prep.core.messages import shell_path
 from rl_prep.core.tasks import tick
-from rl_prep.disk.specs import Counts, LeftOut, MergeSpec, Origin, Spec, StoreSpec
+from rl_prep.disk.specs import Counts, EditSpec, LeftOut, MergeSpec, Origin, Spec, StoreSpec
 from rl_prep.remote.address import Address, Place
 from rl_prep.remote.connect import read_small
 
@@ -47,6 +47,7 @@ class ScaledSpec(Spec, kw_only=True):
     not_finite: int = 0
     far: dict[str, float] = {}  # noqa: RUF012 (the largest scaled value of the dimensions that reach farthest, if far)
     given: bool = False  # whether the numbers came from --scaling
+    sources: dict[str, "ScaledSpec"] = {}  # noqa: RUF012 (in a padded mix, where the rest is the sum of these)
 
 
 class SamplesSpec(Spec, kw_only=True):
@@ -69,10 +70,15 @@ class BatchSpec(Spec, kw_only=True):
     normalize: str
     dtype: str
     resize: Size | None
+    sizes: dict[str, Size] = {}  # noqa: RUF012 (in place of that, where it was given by camera)
     fit: str = "stretch"
     crop: Size | None = None
     shift: int = 0
     draw_per: str = "sample"
+
+    @property
+    def resized_to(self) -> Sizes | None:
+        return self.sizes or self.resize
 
     @property
     def format_version(self) -> int:
@@ -156,6 +162,7 @@ class StoreManifest(_Manifest, kw_only=True, tag="store"):
     store: StoreSpec
     parents: list[Parent] = []  # noqa: RUF012
     merge: MergeSpec | None = None
+    edit: EditSpec | None = None
     mapping: Json = {}  # noqa: RUF012 (how a fetched store's source was read)
     left_out: list[LeftOut] = []  # noqa: RUF012
     recording: Recording | None = None

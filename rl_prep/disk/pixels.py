@@ -1,4 +1,4 @@
-"""Changing the layout and the size of one uint8 frame. Numba is imported only for a frame that needs it."""
+"""Changing the layout and the size of one frame. Numba is imported only for a frame that needs it."""
 
 from collections.abc import Callable
 from functools import cache
@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 
 from rl_prep.core.arrays import Array
+from rl_prep.disk.depth import METRES, nearest
 
 _FEW_PIXELS = 4096  # NumPy moves a byte at a time, which is quick enough for fewer
 
@@ -19,6 +20,9 @@ def _resize() -> Callable[[Array, Array], None]:
 
 def _stretch(frame: Array, out: Array) -> None:
     height, width, channels = frame.shape
+    if out.dtype == METRES:
+        nearest(frame, out)
+        return
     is_large_rgb = channels == 3 and height * width >= _FEW_PIXELS and frame.flags.c_contiguous
     if is_large_rgb or (height, width) != out.shape[1:]:
         _resize()(frame, out)
@@ -31,7 +35,7 @@ def _in_proportion(frame: Array, out: Array, cover: bool) -> None:
     channels, *size = out.shape
     scale = (max if cover else min)(wanted / own for wanted, own in zip(size, frame.shape[:2], strict=True))
     height, width = (max(round(own * scale), 1) for own in frame.shape[:2])
-    _stretch(frame, scaled := np.empty((channels, height, width), np.uint8))
+    _stretch(frame, scaled := np.empty((channels, height, width), out.dtype))
     top, left = abs(height - size[0]) // 2, abs(width - size[1]) // 2
     if cover:
         out[...] = scaled[:, top : top + size[0], left : left + size[1]]

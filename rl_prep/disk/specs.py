@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from rl_prep.core.arrays import Size
+from rl_prep.core.mixes import Own
 
 
 class Spec(msgspec.Struct, omit_defaults=True, kw_only=True):
@@ -46,9 +47,21 @@ class ColumnSpec(Spec, kw_only=True):
     filler: bool  # whether it holds a filler where the action does
     texts: tuple[str, ...] = ()  # what its numbers stand for, if they stand for text
     dimensions: tuple[str, ...] = ()  # the source's names for the components of a vector
+    parts: dict[str, tuple[int, int]] = {}  # and for slices of them
     derived: bool = False
     padding: str | None = None  # a file with the one row that stands for padding, where that is not zeros
     files: list[ColumnFile]
+
+
+class DepthCode(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A stored number q stands for q * scale + offset metres, or with a `shift` for exp of that, less the shift."""
+
+    scale: float
+    offset: float = 0.0
+    shift: float | None = None
+
+
+Region = tuple[int, int, int, int]  # top, bottom, left and right
 
 
 class _FrameFile(Spec, kw_only=True, tag_field="kind"):
@@ -57,10 +70,11 @@ class _FrameFile(Spec, kw_only=True, tag_field="kind"):
     source: str | None = None  # the source's file that the frames came from
     flipped: bool = False  # whether its frames are turned upside down when they are decoded
     bgr: bool = False  # and whether their red and blue are swapped
+    depth: DepthCode | None = None
 
 
 class ArrayFile(_FrameFile, kw_only=True, tag="array"):
-    """Bare uint8 frames of one `shape` [C, H, W], from the byte `offset` on."""
+    """Bare frames of one `shape` [C, H, W], from the byte `offset` on. They are uint8, or float32 metres of depth."""
 
     offset: int
     shape: tuple[int, int, int]
@@ -114,9 +128,10 @@ class MergeSpec(Spec, kw_only=True):
     sources: list[str]  # the names of the stores that first held the episodes
     # These have an entry for each parent.
     id_shifts: list[int]
-    streams: dict[str, list[str | None]]  # the parents' own names for each stream; None stands for a flag never set
+    streams: dict[str, list[str | None]]  # the parents' own names for each stream; None where one lacks it
     episodes: list[int] = []
     places: dict[str, list[tuple[int, ...]]] = {}
+    widths: dict[str, int] = {}  # of the vectors that are filled with zeros
     # These let a later merge add to it without opening the parents.
     dimensions: dict[str, tuple[str, ...]] = {}
     rates: list[float] = []
@@ -135,7 +150,14 @@ class MergeSpec(Spec, kw_only=True):
             episodes=self.episodes[:parents],
             places={name: own[:parents] for name, own in self.places.items()},
             dimensions=self.dimensions,
+            widths=self.widths,
         )
+
+
+class EditSpec(Spec, kw_only=True):
+    sources: list[str]  # the names of the stores that first held the episodes
+    streams: dict[str, str | None]  # the parent's name for each, or None for a column that the store holds itself
+    regions: dict[str, Region] = {}
 
 
 class StoreSpec(Counts, kw_only=True):
@@ -143,7 +165,8 @@ class StoreSpec(Counts, kw_only=True):
     state: str | None = None  # the main state, or "" for none, where that is not the column with the usual name
     columns: list[ColumnSpec]
     cameras: list[CameraSpec]
-    # These, a column's `dimensions` and a video's `extents` only describe, and are no part of the fingerprint.
+    padded: dict[str, list[Own]] = {}  # in a padded mix, what each source has of each vector and camera
+    # These, a column's `dimensions` and `parts`, and a video's `extents` only describe: the fingerprint has none.
     fps: float | None = None
     aligned_by: Literal["format", "user", "evidence", "default"] | None = None
     evidence: str | None = None  # the alignment that the data clearly shows, if it does
@@ -161,7 +184,7 @@ class StoreSpec(Counts, kw_only=True):
         return msgspec.structs.replace(self, **{name: getattr(other, name) for name in Counts.__struct_fields__})
 
     def without_descriptions(self) -> "StoreSpec":
-        columns = [msgspec.structs.replace(column, dimensions=()) for column in self.columns]
+        columns = [msgspec.structs.replace(column, dimensions=(), parts={}) for column in self.columns]
         cameras = [
             msgspec.structs.replace(camera, files=list(map(_without_extents, camera.files))) for camera in self.cameras
         ]
@@ -171,7 +194,7 @@ class StoreSpec(Counts, kw_only=True):
     def format_version(self) -> int:
         """The oldest version whose readers get it right."""
         files = [file for camera in self.cameras for file in camera.files]
-        if self.state is not None or any(file.flipped or file.bgr for file in files):
+        if self.state is not None or self.padded or any(file.flipped or file.bgr or file.depth for file in files):
             return 3
         is_turned = any(isinstance(file, VideoFile) and file.orientation != 1 for file in files)
         is_new = "terminal" in self.roles or any(column.derived for column in self.columns)

@@ -1,6 +1,6 @@
 """The second pass of `fetch`: copying the frames of the rows that are kept, as they are."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain, groupby, islice, pairwise
 from math import prod
@@ -16,11 +16,12 @@ from rl_prep.core.messages import listing
 from rl_prep.core.ranges import spans
 from rl_prep.core.tasks import tick
 from rl_prep.disk import images
-from rl_prep.disk.camera import frame_runs
+from rl_prep.disk.depth import in_metres
 from rl_prep.disk.frame_files import turned, write_bounds
 from rl_prep.disk.manifest import digest
 from rl_prep.disk.npy import load_array
-from rl_prep.disk.specs import ArrayFile, CameraSpec, FrameFile, ImagesFile
+from rl_prep.disk.runs import frame_runs
+from rl_prep.disk.specs import ArrayFile, CameraSpec, DepthCode, FrameFile, ImagesFile
 from rl_prep.disk.workspace import SCRATCH, Workspace
 from rl_prep.ingest import blocks
 from rl_prep.ingest.reading import Reading
@@ -29,7 +30,7 @@ from rl_prep.ingest.scratch import ScratchTable
 from rl_prep.jobs.engine import Engine
 from rl_prep.jobs.job import Job, Task
 from rl_prep.sources.episodes import Reader, Unit
-from rl_prep.sources.files.frames import as_frame, first_value, is_float, is_path, white_of
+from rl_prep.sources.files.frames import as_depth, as_frame, first_value, is_float, is_path, white_of
 from rl_prep.sources.layout import Layout
 from rl_prep.sources.paths import read_picture
 
@@ -61,20 +62,31 @@ def frame_settings(layout: Layout) -> dict[str, bool]:
     return {"flipped": layout.mapping.flip, "bgr": layout.mapping.colors == "bgr"}
 
 
+def _depth_frame(value: object, read: Callable[[str], bytes], code: DepthCode) -> bytes | Array:
+    frame = as_depth(value, read)
+    return frame if isinstance(frame, bytes) else in_metres(frame, code).transpose(2, 0, 1)
+
+
 def _wanted_frames(
     reader: Reader, layout: Layout, unit: Unit, column: str, wanted: Array, white: int
 ) -> Iterator[Frame]:
     values, position = blocks.frames(reader, layout, unit, column), 0
-    channels = layout.channels.get(column, 3)
+    camera = next((own for own, twin in layout.next_columns.items() if twin == column), column)
+    depth = layout.depths.get(camera)
+    channels = 1 if depth else layout.channels.get(column, 3)
     for offset, length, episode, first_step in wanted.tolist():
         for _ in islice(values, offset - position):
             tick()
         for step in range(first_step, first_step + length):
             try:
-                frame = as_frame(value := next(values, None), partial(read_picture, reader.root, unit.file), white)
+                value, read = next(values, None), partial(read_picture, reader.root, unit.file)
+                frame = _depth_frame(value, read, depth) if depth else as_frame(value, read, white)
                 if not isinstance(frame, bytes) and (layout.mapping.flip or layout.mapping.colors == "bgr"):
                     frame = turned(frame.transpose(1, 2, 0), **frame_settings(layout)).transpose(2, 0, 1)
-                yield frame, (channels, *images.measure(frame)) if isinstance(frame, bytes) else frame.shape
+                yield (
+                    frame,
+                    (channels, *images.measure(frame, bool(depth))) if isinstance(frame, bytes) else frame.shape,
+                )
             except images.BadFrame as problem:
                 file = str(value).removeprefix(f"{reader.root.folder}/") if is_path(value) else unit.file
                 raise DataError(
@@ -89,7 +101,11 @@ def _wanted_frames(
 def _write_file(space: Workspace, stem: str, source: str, frames: Iterator[Frame], first: Frame) -> CopiedFrames:
     """Images go in end to end, followed by their int64 bounds. Arrays go in as bare [N, C, H, W] bytes."""
     encoded = isinstance(first[0], bytes)
-    file, bounds, shapes = f"{stem}.{'images' if encoded else 'u8'}", [0], set()
+    file, bounds, shapes = (
+        f"{stem}.{'images' if encoded else 'u8' if np.asarray(first[0]).itemsize == 1 else 'f32'}",
+        [0],
+        set(),
+    )
     with space.create(file) as writer:
         for data, shape in chain([first], frames):
             writer.write(data)
@@ -139,9 +155,12 @@ def camera_spec(name: str, table: str, copies: Sequence[CopiedFrames], layout: L
             "with --episodes."
         )
     sizes = [(height, width) for _, height, width in shapes[:_MOST_SIZES]]
-    settings = frame_settings(layout)
+    depth = layout.depths.get(name)
     files = [
-        own.file if isinstance(own.file, ArrayFile) else msgspec.structs.replace(own.file, **settings) for own in copies
+        msgspec.structs.replace(own.file, depth=depth and DepthCode(1))
+        if isinstance(own.file, ArrayFile)
+        else msgspec.structs.replace(own.file, depth=depth, **frame_settings(layout))
+        for own in copies
     ]
     return CameraSpec(name=name, channels=shapes[0][0], sizes=sizes, rows=table, files=files)
 
@@ -153,7 +172,8 @@ def _frame_bytes(reading: Reading, scratch: ScratchTable, camera: str) -> int:
         return source.files.sizes.get(files[0] or "", 0)
     try:
         read = partial(read_picture, source.reader.root, scratch.unit_of(0).file)
-        frame = as_frame(first_value(reading.survey.rows[camera]), read)
+        first, depth = first_value(reading.survey.rows[camera]), reading.layout.depths.get(camera)
+        frame = _depth_frame(first, read, depth) if depth else as_frame(first, read)
     except images.BadFrame:  # reported with its episode and step if it is wanted
         return 0
     return len(frame) if isinstance(frame, bytes) else frame.nbytes
@@ -209,7 +229,9 @@ def write_frames(
             inputs.append([unit.file, unit.parts[0].id, column, ranges])
         for part, (start, stop) in enumerate(_packs(counts * max(_frame_bytes(reading, scratch, name), 1))):
             call = partial(_copy_frames, reader, layout, stretches[start:stop], white, f"frames/{number}/{part:05d}")
-            identity = digest([key, *chain(*inputs[start:stop]), frame_settings(layout)])
+            identity = digest(
+                [key, *chain(*inputs[start:stop]), frame_settings(layout), *filter(None, [layout.depths.get(name)])]
+            )
             tasks[name].append(Task(f"frames-{number}-stretch-{part}", int(counts[start:stop].sum()), call, identity))
     reading.source.files.get(pictures)
     done = job.run(engine, "Copying frames", "frames", [*chain(*tasks.values())])

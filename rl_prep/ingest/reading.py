@@ -36,7 +36,7 @@ from rl_prep.sources.survey import Survey
 
 # The entries that make no difference to the scratch files, which so outlive an answer about one of them.
 _LATER = re.compile(
-    "alignment|autoreset|bounds|colors|done|end_flags|flip|fps|gaps|last_row|padding|time_limit|trim_end"
+    "alignment|autoreset|bounds|colors|depth_scale|done|end_flags|flip|fps|gaps|last_row|padding|time_limit|trim_end"
 )
 # What --plan looks at.
 _PLAN_BYTES, _PLAN_PARTS, _PLAN_VIDEOS, _PLAN_FRAMES = 128 << 20, 256, 8, 4096

@@ -45,7 +45,7 @@ def _write(
     job.space.save(EPISODES_FILE, rows.table)
     columns, num_actions = write_columns(job, reading, scratch, rows, own_ids, reading.reading_key(fingerprint))
     for column in columns:
-        column.dimensions = _dimensions(column, reading)
+        column.dimensions, column.parts = _dimensions(column, reading), source.parts_of.get(column.name, {})
     cameras, fps = write_frames(job, engine, reading, scratch, rows, key := reading.frames_key(fingerprint)), None
     if layout.videos:
         from rl_prep.ingest.videos import write_videos  # av takes a while to import
@@ -93,6 +93,9 @@ def _say_how(layout: Layout, rows: StoreRows) -> None:
         note(f"The lone flag {flag!r} is taken as {taken}; --done {other} says otherwise.")
     if layout.next_columns:
         note(f"Each episode's last state is taken from {listing(layout.next_columns.values())}.")
+    for name, code in layout.depths.items() if mapping.basis.get("columns.depth") != "format" else ():
+        unit = {1: "metres", 0.001: "millimetres"}.get(code.scale, f"steps of {code.scale:g} metres")
+        note(f"The depth {name!r} is read as {unit}; --set depth_scale=METRES says what else a step of 1 is.")
     if mapping.one_hot:
         note(f"One-hot actions become integers; --column {shell_word(f'action={layout.action}')} keeps them.")
     if not layout.action:

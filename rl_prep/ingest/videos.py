@@ -12,10 +12,10 @@ from rl_prep.core.episodes import Episodes
 from rl_prep.core.errors import DataError
 from rl_prep.core.messages import count, listing
 from rl_prep.core.progress import warn
-from rl_prep.disk.camera import frame_runs
 from rl_prep.disk.manifest import FileEntry, digest, hash_file
 from rl_prep.disk.npy import load_array
 from rl_prep.disk.remote_file import File, RemoteFile
+from rl_prep.disk.runs import frame_runs
 from rl_prep.disk.specs import EXTENTS_SUFFIX, CameraSpec, VideoFile
 from rl_prep.disk.workspace import Workspace
 from rl_prep.ingest.frames import CopiedFrames, camera_spec
@@ -203,7 +203,10 @@ def write_videos(
             copies, table = _by_rows(job, engine, reading, scratch, rows, camera, key)
         name = job.space.save(f"frames/{layout.cameras.index(camera)}/rows.npy", table)
         specs[camera] = camera_spec(
-            camera, name, [CopiedFrames(copy.file, [(3, *copy.size)]) for copy in copies], layout
+            camera,
+            name,
+            [CopiedFrames(copy.file, [(1 if camera in layout.depths else 3, *copy.size)]) for copy in copies],
+            layout,
         )
         every += copies
     return specs, None if layout.mapping.fps or reading.source.filmed else _common_rate(job, every)

@@ -15,6 +15,7 @@ _PRODUCTS = {
     "record": "a store with recorded episodes",
     "derive": "a derived store",
     "merge": "a merged store",
+    "edit": "an edited store",
     "build": "a dataset",
     "shard": "shards",
 }
@@ -26,7 +27,7 @@ def command_of(manifest: Manifest) -> str:
     if isinstance(manifest, StoreManifest) and manifest.recording:
         return "record"
     if isinstance(manifest, StoreManifest):
-        return "merge" if manifest.merge else "derive" if manifest.parents else "fetch"
+        return "merge" if manifest.merge else "edit" if manifest.edit else "derive" if manifest.parents else "fetch"
     return "build" if isinstance(manifest, DatasetManifest) else "shard"
 
 

@@ -1,8 +1,9 @@
 """Augmentations for normalized batches, on any device. Each returns a new batch, and fits a loader's `transform`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import NamedTuple
 
 import torch
 
@@ -11,17 +12,25 @@ from rl_prep.core.messages import listing
 from rl_prep.core.options import number
 from rl_prep.loading.batcher import Batch, TorchNormalizer
 
-_mode: ContextVar[str | None] = ContextVar("normalization", default=None)
+
+class Frames(NamedTuple):
+    """What a loader knows of the batch in hand."""
+
+    normalize: str
+    keys: Collection[str]  # those of its normalized frames
+
+
+in_hand: ContextVar[Frames | None] = ContextVar("frames", default=None)
 
 
 @contextmanager
-def normalization(mode: str) -> Iterator[None]:
-    """Tell the augmentations how the batch in hand was normalized, also where the user's transform wraps them."""
-    token = _mode.set(mode)
+def transforming(frames: Frames) -> Iterator[None]:
+    """Tell the augmentations, also where the user's transform wraps them."""
+    token = in_hand.set(frames)
     try:
         yield
     finally:
-        _mode.reset(token)
+        in_hand.reset(token)
 
 
 def _under(batch: Batch, key: str) -> Batch:
@@ -29,12 +38,12 @@ def _under(batch: Batch, key: str) -> Batch:
     return {name: tensor for name, tensor in batch.items() if key in (name, name.partition(".")[0])}
 
 
-def _check_normalized(frames: Batch, what: str) -> None:
+def check_normalized(frames: Batch, what: str) -> None:
     if not all(tensor.is_floating_point() for tensor in frames.values()):
         raise OptionError(f"{what} works on normalized frames, not on uint8. Load with a float dtype.")
 
 
-def _uniform(shape: tuple[int, ...], generator: torch.Generator | None, device: torch.device) -> torch.Tensor:
+def uniform(shape: tuple[int, ...], generator: torch.Generator | None, device: torch.device) -> torch.Tensor:
     return torch.rand(shape, generator=generator, device=generator.device if generator else device).to(device)
 
 
@@ -43,7 +52,7 @@ def _has_context(batch: Batch, name: str) -> bool:
     shape, kind = batch[name].shape, name.partition(".")[0]
     if f"{name}_is_pad" in batch:  # LeRobot's keys, whose actions lie ahead
         return name != "action"
-    if kind == "pixel_values" or "valid" not in batch:
+    if kind in ("pixel_values", "depth") or "valid" not in batch:
         return len(shape) == 5
     if shape[:2] != batch["valid"].shape:
         return False
@@ -56,12 +65,12 @@ def _has_context(batch: Batch, name: str) -> bool:
 def _windows(batch: Batch, keys: str | Sequence[str] | None) -> Batch:
     """The tensors [B, K, ...] that `drop_context` changes."""
     if keys is None:
-        keys = "pixel_values" if _under(batch, "pixel_values") else "observations"
+        keys = [key for key in ("pixel_values", "depth") if _under(batch, key)] or "observations"
     found = [_under(batch, key) for key in ([keys] if isinstance(keys, str) else keys)]
     if not found or not all(found):
         raise OptionError(f"drop_context cannot find {keys!r} in the batch. Give keys= some of: {listing(batch, 30)}.")
     windows = {name: tensor for tensors in found for name, tensor in tensors.items()}
-    _check_normalized(_under(windows, "pixel_values"), "drop_context")
+    check_normalized(_under(windows, "pixel_values"), "drop_context")
     for name, tensor in windows.items():
         if isinstance(tensor, list) or not _has_context(batch, name):
             raise OptionError(
@@ -76,11 +85,12 @@ def drop_context(
 ) -> Batch:
     """Set all the context slots of a window to 0 with probability `p`, for classifier-free guidance.
 
-    It changes `keys`: by default `pixel_values`, or `observations` in a batch without those, such as one of latents.
+    It changes `keys`: by default `pixel_values` and `depth`, or `observations` in a batch without those, such as one
+    of latents.
     """
     windows = _windows(batch, keys)
     first = next(iter(windows.values()))
-    dropped = _uniform((len(first), 1), generator, first.device) < number("p", p, 0, 1)
+    dropped = uniform((len(first), 1), generator, first.device) < number("p", p, 0, 1)
     slots = dropped & (torch.arange(first.shape[1], device=first.device) < first.shape[1] - 1)
     return batch | {
         name: torch.where(slots.view(*slots.shape, *[1] * (tensor.ndim - 2)), tensor.new_zeros(()), tensor)
@@ -102,17 +112,18 @@ def _sources_of_negatives(batch: Batch) -> Batch:
     return frames
 
 
-def _mode_of(frames: torch.Tensor) -> str:
-    """The normalization whose 256 levels the frames have. A range cannot tell: bright frames may all be above 0."""
+def normalizer_of(frames: torch.Tensor, given: str | None, what: str) -> TorchNormalizer:
+    """As the user or the loader says, or else the one whose 256 levels the frames have. A range cannot tell: bright
+    frames may all be above 0."""
+    if mode := given or ((known := in_hand.get()) and known.normalize):
+        return TorchNormalizer.of(mode, "float32")
     some = torch.stack(frames.detach().flatten(0, -4).aminmax(dim=-1), -1).cpu()  # each row's darkest and brightest
     some = some[some.flatten(1).any(1)]  # drop_context writes 0, whatever the levels are
     for mode in ("symmetric", "imagenet", "unit", "none"):
         line = TorchNormalizer.of(mode, "float32")
         if torch.equal(line.apply(torch.from_numpy(line.undo(some))).to(some.dtype), some):
-            return mode
-    raise OptionError(
-        'noise_negatives cannot tell how these frames were normalized. Say it, as in normalize="symmetric".'
-    )
+            return line
+    raise OptionError(f'{what} cannot tell how these frames were normalized. Say it, as in normalize="symmetric".')
 
 
 def noise_negatives(
@@ -124,17 +135,17 @@ def noise_negatives(
     loader's transform that range is known. Elsewhere it is read from the frames' levels, or given as `normalize`.
     """
     frames = _sources_of_negatives(batch)
-    _check_normalized(frames, "noise_negatives")
+    check_normalized(frames, "noise_negatives")
     first = next(iter(frames.values()))
     if first.ndim < 4:
         raise OptionError(f"noise_negatives needs a batch of frames, [B, C, H, W], not {list(first.shape)}.")
     size, device = len(first), first.device
-    chosen = (_uniform((size,), generator, device) * size).long().clamp(max=size - 1)
-    share = _uniform((size,) + (1,) * (first.ndim - 1), generator, device) * number("strength", strength, 0, 1)
-    line = TorchNormalizer.of(normalize or _mode.get() or _mode_of(first), "float32")
+    chosen = (uniform((size,), generator, device) * size).long().clamp(max=size - 1)
+    share = uniform((size,) + (1,) * (first.ndim - 1), generator, device) * number("strength", strength, 0, 1)
+    line = normalizer_of(first, normalize, "noise_negatives")
     result = dict(batch)
     for name, tensor in frames.items():
-        noise = line.apply(_uniform(tuple(tensor.shape), generator, device) * 255)
+        noise = line.apply(uniform(tuple(tensor.shape), generator, device) * 255)
         mixed = (1 - share) * tensor[chosen] + share * noise
         result[name] = mixed.to(tensor.dtype)
     return result

@@ -97,7 +97,7 @@ class Batcher:
         self.fingerprint = digest([dataset.fingerprint, split])
         self.executor = Executor(self.aliases)
         for stream in self.samples.streams:
-            if stream.is_camera:
+            if stream.is_camera and not stream.is_depth:
                 normalizer.check(stream.name, stream.shape[0])  # the shape refuses frames of mixed sizes
         cropping.check([stream for stream in self.samples.streams if stream.is_camera])
         cameras = (self.samples.set.cameras[name] for name in self.samples.cameras)
@@ -131,7 +131,10 @@ class Batcher:
             part = part.read if isinstance(part, Gather) else part
             if not isinstance(part, Read):
                 return part.shape, part.itemsize
-            return part.shape, pixel_bytes if part.stream.is_camera else part.stream.dtype.itemsize
+            return (
+                part.shape,
+                pixel_bytes if part.stream.dtype == np.uint8 and part.stream.is_camera else part.stream.dtype.itemsize,
+            )
 
         check_fits({key: measure(part) for key, part in parts.items() if key not in self.aliases})
 
@@ -182,7 +185,7 @@ def key_specs(batcher: Batcher) -> dict[str, KeySpec]:
         if is_texts(part):
             return KeySpec(TEXT, ())
         if isinstance(part, Read) and part.stream.is_camera:
-            return KeySpec(batcher.normalizer.dtype_name, part.shape[1:])
+            return KeySpec("float32" if part.stream.is_depth else batcher.normalizer.dtype_name, part.shape[1:])
         if isinstance(part, Read) and part.is_bfloat16:
             return KeySpec(BFLOAT16, part.shape[1:])
         return KeySpec((part.values if isinstance(part, Read) else part).dtype.name, part.shape[1:])

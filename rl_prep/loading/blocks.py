@@ -13,7 +13,6 @@ Every other strand runs backwards. The two that share a block, such as C or F, t
 
 from dataclasses import dataclass
 from functools import lru_cache
-from math import prod
 
 import numpy as np
 
@@ -91,7 +90,7 @@ class Blocks:
         rows = samples.span(self.bounds[1:] - 1)[1] - samples.span(self.bounds[:-1])[0]
         rows = np.minimum(rows, self.counts * reach.length)
         streams = [samples.set.streams[name] for name in samples.cameras or samples.observed]
-        row_bytes = sum(prod(stream.shape) * stream.carrier.itemsize for stream in streams)
+        row_bytes = sum(stream.row_bytes for stream in streams)
         self._sample_bytes = row_bytes * reach.rows
         self._held = np.cumsum(np.sort(rows)[::-1]) * row_bytes  # by the largest one, the largest two, and so on
         fitting = int(self._held.searchsorted(pool, side="right"))

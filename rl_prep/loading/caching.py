@@ -2,7 +2,6 @@
 
 import os
 from functools import cache
-from math import prod
 
 import numpy as np
 
@@ -31,7 +30,7 @@ def _frame_bytes(batcher: Batcher) -> int:
     samples, reach = batcher.samples, batcher.samples.reach
     rows = len(samples.episodes.rows())
     rows = rows if samples.reads_anywhere else min(rows, len(samples) * reach.length)
-    return rows * sum(prod(camera.shape) for camera in batcher.encoded)
+    return rows * sum(camera.row_bytes for camera in batcher.encoded)
 
 
 def advise_blocks(batcher: Batcher, room: int) -> None:

@@ -15,7 +15,7 @@ from rl_prep.core.draws import Draws
 from rl_prep.core.errors import FolderError, OptionError
 from rl_prep.core.ids import Ids
 from rl_prep.core.messages import count, listing, shape_text
-from rl_prep.core.options import StrPath, as_names, parse_resize, whole
+from rl_prep.core.options import Resize, StrPath, as_names, parse_sizes, whole
 from rl_prep.core.plans import convert
 from rl_prep.core.progress import quiet, warn
 from rl_prep.disk.manifest import CompactManifest, StoreManifest, array_digest
@@ -51,7 +51,7 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
         recipe: Recipe | None = None,
         *,
         split: str = "train",
-        resize: int | str | Sequence[int] | None = None,
+        resize: Resize | None = None,
         normalize: str | None = None,
         dtype: torch.dtype | DTypeLike | None = None,
         seed: int = 0,
@@ -72,7 +72,7 @@ class EpisodeDataset(torch.utils.data.Dataset[Batch]):
         chosen, rows = Choice(episodes=episodes, exclude=exclude, where=where), as_names("--rows", rows or ())
         defaults = dataset.batches
         normalizer = TorchNormalizer.of(normalize or defaults.normalize, dtype or defaults.dtype)
-        size = None if resize is None else parse_resize(resize)
+        size = None if resize is None else parse_sizes(resize)
         cropping = remembered_cropping(dataset).overridden(crop, shift, draw_per)
         recent, kept = (
             vars(self).get("_recent_rows"),
@@ -320,7 +320,7 @@ def _form(batcher: Batcher, cropping: Cropping) -> dict[str, Any]:
         form |= {"dtype": batcher.normalizer.dtype_name, "normalize": batcher.normalizer.mode, **asdict(cropping)}
         form |= {"the frames' shape": [camera.shape for camera in cameras]}
         if isinstance(manifest, CompactManifest):
-            form |= {"resize": manifest.batches.resize, "fit": manifest.batches.fit}
+            form |= {"resize": manifest.batches.resized_to, "fit": manifest.batches.fit}
             form |= {name: manifest.options.get(name) for name in ("codec", "quality")}
     return form
 

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from rl_prep.core.errors import OptionError
 from rl_prep.core.ids import Ids
 from rl_prep.core.messages import count
-from rl_prep.core.options import StrPath, whole
+from rl_prep.core.options import Resize, StrPath, whole
 from rl_prep.core.progress import warn
 from rl_prep.core.tasks import fair_cores
 from rl_prep.disk.manifest import CompactManifest, digest
@@ -104,7 +104,7 @@ class Loader:
         world_size: int | None = None,
         workers: int | None = None,
         split: str | None = None,
-        resize: int | str | Sequence[int] | None = None,
+        resize: Resize | None = None,
         normalize: str | None = None,
         dtype: torch.dtype | DTypeLike | None = None,
         fit: str | None = None,

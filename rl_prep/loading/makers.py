@@ -4,7 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice, starmap, tee, zip_longest
 from math import prod
 from typing import Protocol
@@ -43,6 +43,9 @@ class BatchMaker(Protocol):
     normalizer: TorchNormalizer
 
     @property
+    def frame_keys(self) -> list[str]: ...
+
+    @property
     def group(self) -> int:
         """The batches to make in one go."""
 
@@ -51,7 +54,7 @@ class BatchMaker(Protocol):
 
 
 def _sample_bytes(read: Read) -> int:
-    return read.rows.size * prod(read.stream.shape) * read.stream.carrier.itemsize
+    return read.rows.size * read.stream.row_bytes
 
 
 def _holding(held: object, make: Callable[..., Made], group: Group) -> Made:
@@ -104,6 +107,10 @@ class FromSamples:
         self._lock = threading.Lock()
         self._latest: dict[tuple[int, int], Pending] = {}
 
+    @cached_property
+    def frame_keys(self) -> list[str]:
+        return list(self.batcher.first_plan().frames)
+
     def _batches_a_plan(self) -> int:
         samples = self.batcher.samples
         # New weights would throw the work away, and a plan keeps each file that it touches mapped.
@@ -116,7 +123,9 @@ class FromSamples:
     def _batches_a_fill(self) -> int:
         reads, pixel = self.batcher.first_plan().bulk.values(), self.normalizer.carrier
         size = sum(
-            prod(read.shape) * (pixel if read.stream.is_camera else read.stream.carrier).itemsize for read in reads
+            prod(read.shape)
+            * (pixel if read.stream.is_camera and not read.stream.is_depth else read.stream.carrier).itemsize
+            for read in reads
         )
         size = max(size, 1) * self.schedule.batch_size
         return int(np.clip(_GROUP_BYTES // size, 1, _GROUP_BATCHES))

@@ -14,7 +14,7 @@ from rl_prep.batches.pool import Aside
 from rl_prep.core.arrays import Array
 from rl_prep.core.draws import Permutation, key
 from rl_prep.core.errors import OptionError
-from rl_prep.core.options import choice, dtype_name, parse_resize
+from rl_prep.core.options import choice, dtype_name, parse_sizes
 from rl_prep.core.plans import convert
 from rl_prep.core.ranges import Ranges
 from rl_prep.disk.folder import ListedFiles
@@ -50,12 +50,12 @@ class ReadyMade:
 
     def check(self, asked: dict[str, Any]) -> None:
         """Refuse the loader's arguments that would need other batches."""
-        made = msgspec.structs.asdict(self.manifest.batches)
+        made = msgspec.structs.asdict(self.manifest.batches) | {"resize": self.manifest.batches.resized_to}
         for name, value in asked.items():
             if value is None:
                 continue
             if name in ("resize", "crop"):
-                value = parse_resize(value)
+                value = parse_sizes(value)
             elif name == "dtype":
                 value = dtype_name(value)
             if name not in made or made[name] != value:
@@ -77,7 +77,11 @@ class FromReadyMade:
     def __init__(self, shards: ReadyMade, counts: Array, shuffle: bool, schedule: Schedule, buffers: Buffers) -> None:
         self._copy = on_tensors(partial(_copy, buffers))
         self._files, self._counts, self._shuffle, self.schedule = shards.files, counts, shuffle, schedule
-        self.normalizer, self.aliases = shards.normalizer, shards.recipe.aliases
+        self.normalizer, self.aliases, self.frame_keys = (
+            shards.normalizer,
+            shards.recipe.aliases,
+            shards.manifest.frame_keys,
+        )
         self._lock, self._ahead = threading.Lock(), ReadAhead()
         self._shards, load = shards, lambda number: shards.load(shards.files[number])
         self._load = lru_cache(_BATCHES_AHEAD + 4 if shards.is_remote else 4)(partial(soon, load))

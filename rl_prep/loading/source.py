@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from rl_prep.batches.cropping import Cropping
-from rl_prep.core.arrays import Size
+from rl_prep.core.arrays import Sizes
 from rl_prep.core.errors import FolderError
 from rl_prep.disk.manifest import MANIFEST, WORK
 from rl_prep.loading.batcher import Batcher, TorchNormalizer
@@ -22,7 +22,7 @@ class Source:
     split: str
     chosen: Choice
     rows: Sequence[str]
-    size: Size | None
+    size: Sizes | None
     fit: str | None
     normalizer: TorchNormalizer
     cropping: Cropping

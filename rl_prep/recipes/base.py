@@ -42,6 +42,7 @@ class Decisions(TypedDict, total=False):
     rewards: Literal["summed", "left out"]  # in windows; else each slot has one step's
     relative_to: list[int]  # the state's dimension for each relative one of the action; else the same place
     periods: list[float]  # a full turn for each relative dimension, and 0 for one that is no angle
+    by_source: dict[str, "Decisions"]  # those two for each source of a padded mix that has relative actions
     index: Literal["column", "row"]  # where LeRobot's `index` comes from; else it is the sample's number
     normalize: str  # the default for pixels
     targets: list[str]  # a critic's columns, where its labels have an axis for them

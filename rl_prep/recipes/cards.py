@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from rl_prep.core.arrays import Array
+from rl_prep.core.names import depth_key
 
 Sample = Mapping[str, Array]  # one sample of a batch, with uint8 frames
 
@@ -39,8 +40,9 @@ class Table:
 
 
 def under(sample: Sample, *keys: str) -> dict[str, Array]:
-    """The values of some keys, and of their `key.NAME` forms."""
-    return {name: value for name, value in sample.items() if name.partition(".")[0] in keys}
+    """The values of some keys, of their `key.NAME` forms, and the depth that goes with them."""
+    kinds = {*keys, *map(depth_key, keys)}
+    return {name: value for name, value in sample.items() if name.partition(".")[0] in kinds}
 
 
 def numbers(values: Array) -> str:

@@ -31,7 +31,7 @@ def _span(text: str) -> range:
     return span
 
 
-def _spans_text(dimensions: list[int]) -> list[str]:
+def spans_text(dimensions: list[int]) -> list[str]:
     runs = np.split(np.array(dimensions), np.flatnonzero(np.diff(dimensions) != 1) + 1)
     return [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
 
@@ -61,11 +61,31 @@ def parse_pairs(value: Any) -> Pairs:
     return dict(sorted(pairs.items()))
 
 
-def parse_relative(value: Any) -> tuple[int | tuple[int, int], ...]:
-    return tuple(action if state is None else (action, state) for action, state in parse_pairs(value).items())
+def pairs_by_source(value: Any) -> dict[str, Pairs]:
+    """From `arm:0-5,7,hand:0-1`, or from names with their dimensions. Those without a name come under ""."""
+    if isinstance(value, str):
+        first, *rest = re.split(r"(?:^|,)\s*([^,]+):", value)
+        given = [("", first)] * bool(first or not rest) + list(zip(rest[::2], rest[1::2], strict=True))
+    else:
+        items = list(value.items() if isinstance(value, Mapping) else value)
+        is_named = items and all(isinstance(item, tuple | list) and isinstance(item[0], str) for item in items)
+        given = items if is_named else [("", value)]
+    if len(found := {source: parse_pairs(own) for source, own in given}) < len(given) or (
+        "" in found and found.keys() - {""}
+    ):
+        raise ValueError(value)
+    return found
 
 
-def _check_dimension(role: str, column: Stream, dimension: int) -> None:
+def parse_relative(value: Any) -> tuple[Any, ...]:
+    found = {
+        source: tuple(action if state is None else (action, state) for action, state in pairs.items())
+        for source, pairs in pairs_by_source(value).items()
+    }
+    return found.get("") or tuple(sorted(found.items()))
+
+
+def check_dimension(role: str, column: Stream, dimension: int) -> None:
     if len(column.shape) > 1:
         raise OptionError(
             f"--relative needs vectors, but the {role} {column.name!r} is {list(column.shape)}. Leave it out."
@@ -91,11 +111,11 @@ def state_dimensions(pairs: Pairs, action: Stream, state: Stream) -> list[int]:
     """The dimension of the state to subtract from each of the action's in `pairs`."""
     if action.dtype.kind != "f":
         raise OptionError(f"--relative needs continuous actions, but {action.name!r} has integers. Leave it out.")
-    _check_dimension("action", action, max(pairs))
+    check_dimension("action", action, max(pairs))
     found = {own: _namesake(own, action, state) if given is None else given for own, given in pairs.items()}
     if unmatched := [own for own, other in found.items() if other is None]:
         settled = [str(own) if pairs[own] is None else f"{own}={pairs[own]}" for own in pairs if own not in unmatched]
-        by_place = ",".join([*settled, *(f"{span}={span}" for span in _spans_text(unmatched))])
+        by_place = ",".join([*settled, *(f"{span}={span}" for span in spans_text(unmatched))])
         raise OptionError(
             f"--relative goes by name, and the state {state.name!r} has no single dimension named like the action's "
             f"{listing(f'{own} ({action.dimensions[own]!r})' for own in unmatched)}.",
@@ -103,7 +123,7 @@ def state_dimensions(pairs: Pairs, action: Stream, state: Stream) -> list[int]:
             f"Pair the numbers as ACTION=STATE. If the same places do belong together, say --relative {by_place}.",
         )
     dimensions = [other for other in found.values() if other is not None]
-    _check_dimension("state", state, max(dimensions))
+    check_dimension("state", state, max(dimensions))
     return dimensions
 
 
@@ -173,6 +193,17 @@ class Relative:
         states = self._state.take(rows).reshape(len(rows), prod(self._state.shape))
         origins[:, self._own] = states[:, self._others]
         return origins.reshape(len(rows), 1, *self._action.shape)
+
+
+def origins_by_source(relatives: Mapping[int, Relative], sources: Array, rows: Array) -> tuple[Array, Array | None]:
+    """What to subtract from each chunk of a padded mix, and its periods if any has some. Both are [B, 1, A]."""
+    first = next(iter(relatives.values())).origins(rows[:0])
+    origins, turns = np.zeros((len(rows), *first.shape[1:]), first.dtype), np.zeros((len(rows), *first.shape[1:]))
+    for source, relative in relatives.items():
+        own = sources == source
+        origins[own] = relative.origins(rows[own])
+        turns[own] = 0 if relative.periods is None else relative.periods
+    return origins, turns if any(relative.periods is not None for relative in relatives.values()) else None
 
 
 def _some_steps(episodes: EpisodeSet, state: Stream, action: Stream) -> Iterator[Array]:

@@ -18,7 +18,7 @@ from rl_prep.core.arrays import Array
 from rl_prep.core.counts import SplitCounts
 from rl_prep.core.draws import Draws
 from rl_prep.core.episode_set import EpisodeSet
-from rl_prep.core.errors import DataError, OptionError
+from rl_prep.core.errors import DataError, OptionError, about
 from rl_prep.core.messages import count, listing
 from rl_prep.core.options import option
 from rl_prep.core.plans import Keys, Plan, Read, around
@@ -29,14 +29,17 @@ from rl_prep.recipes.cards import Card, Panel, Sample, Table, place, under
 from rl_prep.recipes.chunk_actions import (
     Pairs,
     Relative,
+    check_dimension,
     delta_dimensions,
+    origins_by_source,
+    pairs_by_source,
     parse_dimensions,
-    parse_pairs,
     parse_relative,
     periods,
+    spans_text,
     state_dimensions,
 )
-from rl_prep.recipes.samples import Reach, Samples, Split, some_of
+from rl_prep.recipes.samples import Reach, Samples, Split, observation, some_of
 
 _PART_VALUES = 1 << 21
 _LEROBOT_KEYS = ("action", "action_is_pad", "episode_index", "frame_index", "index", "episode", "step", "repeat")
@@ -68,9 +71,10 @@ class Chunks(Recipe):
     start: int = option(0, "The slot of the first action, counted from the sample's own row.", low=-(2**31))
     stride: int = option(1, "Rows between two observations, and between two actions.", low=1)
     pad: bool = option(True, "Repeat the nearest row outside the episode, or keep only samples that need no padding.")
-    relative: str | Sequence[int | tuple[int, int]] | None = option(
+    relative: str | Sequence[Any] | Mapping[Any, Any] | None = option(
         None,
-        "Dimensions of the action to subtract the main state from, such as 0-5,7, or 0-2=7-9 to name the state's too.",
+        "Dimensions of the action to subtract the main state from, such as 0-5,7, or 0-2=7-9 to name the state's too. "
+        "In a padded mix, arm:0-5,hand:0-2 gives each source its own.",
         parse=parse_relative,
         metavar="DIMS",
     )
@@ -87,15 +91,24 @@ class Chunks(Recipe):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if outside := [dimension for dimension in self.angles or () if dimension not in self.pairs]:
+        if outside := [
+            dimension for dimension in self.angles or () if not any(dimension in own for own in self._pairs.values())
+        ]:
             raise OptionError(
                 f"--angles wraps relative actions, but --relative lacks dimension {listing(outside)}. "
                 "Add it there, or leave it out here."
             )
 
     @property
-    def pairs(self) -> Pairs:
-        return parse_pairs(self.relative) if self.relative else {}
+    def _pairs(self) -> dict[str, Pairs]:
+        return pairs_by_source(self.relative) if self.relative else {}
+
+    def pairs(self, source: str, own: EpisodeSet) -> Pairs:
+        """Those for one of a set's `robots`. Plain dimensions are for each source of a mix, as far as it has them."""
+        if not source or "" not in self._pairs:
+            return self._pairs.get(source, {})
+        width = prod(own.columns[own.roles["action"]].shape)
+        return {dimension: other for dimension, other in self._pairs[""].items() if dimension < width}
 
     @property
     def format_version(self) -> int:
@@ -104,19 +117,38 @@ class Chunks(Recipe):
     def decide(self, episodes: EpisodeSet) -> Decisions:
         decisions = super().decide(episodes)
         if episodes.state and "action" in episodes.roles:
-            state, action = episodes.columns[episodes.state], episodes.columns[episodes.roles["action"]]
             self._check_state(episodes)
-            self._check_stride(episodes, state, action)
-            if self.relative:
-                decisions["relative_to"] = state_dimensions(self.pairs, action, state)
-                pairs = dict(zip(self.pairs, decisions["relative_to"], strict=True))
-                decisions["periods"] = periods(
-                    episodes, pairs, state, parse_dimensions(self.angles) if self.angles else ()
-                )
+            self._check_sources(episodes)
+            for source, own in episodes.robots().items():
+                with about(source):
+                    made = self._relative_decisions(source, own)
+                decisions |= {"by_source": decisions.get("by_source", {}) | {source: made}} if source and made else made
         if self.keys == "lerobot":
             self.check_free(["sample_index"], "--keys lerobot")
             decisions["index"], decisions["normalize"] = "column" if _has_index(episodes) else "row", "unit"
         return decisions
+
+    def _check_sources(self, episodes: EpisodeSet) -> None:
+        known = episodes.columns[names.SOURCE].texts if episodes.padded else ()
+        if unknown := [source for source in self._pairs if source and source not in known]:
+            remedy = f"Give it some of: {listing(known, 30)}" if known else "Only a merge with --pad has such"
+            raise OptionError(f"--relative names the source {unknown[0]!r}. {remedy}.")
+        if known and "" in self._pairs:
+            check_dimension("action", episodes.columns[episodes.roles["action"]], max(self._pairs[""]))
+
+    def _relative_decisions(self, source: str, own: EpisodeSet) -> Decisions:
+        action, pairs = own.columns[own.roles["action"]], self.pairs(source, own)
+        if not own.state:
+            if pairs:
+                raise OptionError(
+                    "--relative needs a main state. Name the sources that have one, as in --relative arm:0-5."
+                )
+            return {}
+        self._check_stride(own, state := own.columns[own.state], action)
+        if not pairs:
+            return {}
+        found, angles = state_dimensions(pairs, action, state), parse_dimensions(self.angles) if self.angles else ()
+        return {"relative_to": found, "periods": periods(own, dict(zip(pairs, found, strict=True)), state, angles)}
 
     def _check_state(self, episodes: EpisodeSet) -> None:
         others = episodes.columns.keys() - {"states", *episodes.roles.values()}
@@ -134,8 +166,8 @@ class Chunks(Recipe):
             raise OptionError(
                 f"--stride {stride} keeps one action in {stride}, and would lose the travel of the others: dimension "
                 f"{listing(deltas)} of {action.name!r} says how far {state.name!r} moves in one step.",
-                f"Leave out --stride and say --horizon {self.horizon * stride}. For longer steps, sum the deltas "
-                f"over each {stride} real actions in your loop.",
+                f"Leave out --stride and say --horizon {self.horizon * stride}. For longer steps, lower the rate "
+                f"with `rl-prep edit --fps N --delta {','.join(spans_text(deltas))}`, which sums those.",
             )
 
     def make_samples(self, split: Split) -> "ChunkSamples":
@@ -199,7 +231,8 @@ class ChunkSamples(Samples):
         self.reach = Reach.of(self._seen)
         self._acted = np.arange(recipe.start, recipe.start + recipe.horizon) * recipe.stride
 
-    def _relative_to(self, state: str | None, split: Split) -> Relative:
+    def _relative_to(self, state: str | None, split: Split) -> dict[int, Relative]:
+        """By the numbers of a padded mix's sources, or else under 0."""
         if state is None:
             raise OptionError(
                 f"--relative needs a main state, and the store has no column named {listing(names.MAIN_STATE, 10)}. "
@@ -211,9 +244,16 @@ class ChunkSamples(Samples):
                 f"With --relative, {self.action!r} is scaled by the statistics of relative actions, which do not fit "
                 "its own values. Do not also observe or keep it."
             )
-        own, decisions = list(self.recipe.pairs), self.recipe.decisions
-        pairs = dict(zip(own, decisions.get("relative_to", own), strict=True))
-        return Relative(pairs, decisions.get("periods", []), self.set.columns[state], self.set.columns[self.action])
+        found, columns = {}, self.set.columns
+        for source, robot in self.set.robots().items():
+            if own := list(self.recipe.pairs(source, robot)):
+                decisions = self.recipe.decisions.get("by_source", {}).get(source) if source else self.recipe.decisions
+                if decisions is None:
+                    raise OptionError(f"The source {source!r} came after this dataset was built. Build it again.")
+                pairs = dict(zip(own, decisions.get("relative_to", own), strict=True))
+                number = columns[names.SOURCE].texts.index(source) if source else 0
+                found[number] = Relative(pairs, decisions.get("periods", []), columns[state], columns[self.action])
+        return found
 
     def _choose_rows(self, split: str) -> None:
         recipe, firsts, stops = self.recipe, self._firsts, self._stops
@@ -251,8 +291,11 @@ class ChunkSamples(Samples):
         bounds = self._firsts.take(episodes) + shifts, self._stops.take(episodes) + shifts
         action_rows, valid = around(rows + shifts, self._acted, *bounds, repeat=True)
         actions = self.column(self.action, action_rows)
-        if self._relative:
-            actions = replace(actions, minus=self._relative.origins(rows), periods=self._relative.periods)
+        if self._relative and self.set.padded:
+            minus, turns = origins_by_source(self._relative, self.sources.take(episodes), rows)
+            actions = replace(actions, minus=minus, periods=turns)
+        elif self._relative:
+            actions = replace(actions, minus=self._relative[0].origins(rows), periods=self._relative[0].periods)
         return actions, valid
 
     def step_rows(self, name: str, episodes: Array, rows: Array) -> Array:
@@ -269,16 +312,23 @@ class ChunkSamples(Samples):
         keys: Keys = {**self.observe_by_type(seen), "actions": actions, "valid": valid, "action_valid": action_valid}
         return Plan(keys | self.task_keys(episodes, rows) | self.kept(seen, actions.rows))
 
-    def unscaled_values(self, name: str) -> Iterator[Array]:
+    def unscaled_values(self, name: str, source: str = "") -> Iterator[Array]:
         """A relative action counts once for each real slot that holds it, since its value differs in each."""
-        return self._relative_actions() if self._relative and name == self.action else super().unscaled_values(name)
+        return (
+            self._relative_actions(source)
+            if self._relative and name == self.action
+            else super().unscaled_values(name, source)
+        )
 
-    def _relative_actions(self) -> Iterator[Array]:
-        values = self.recipe.horizon * prod(self.set.columns[self.action].shape)
-        for episodes, rows in self.ranges.chunks(max(_PART_VALUES // values, 1)):
+    def _relative_actions(self, source: str) -> Iterator[Array]:
+        values, ranges = self.recipe.horizon * prod(self.set.columns[self.action].shape), self.ranges
+        if source:
+            number = self.set.columns[names.SOURCE].texts.index(source)
+            ranges, width = ranges.only(self.sources == number), self.set.padded[self.action][number].width
+        for episodes, rows in ranges.chunks(max(_PART_VALUES // values, 1)):
             actions, valid = self.chunk(episodes, rows)
             if valid.any():
-                yield actions.unscaled()[valid]
+                yield actions.unscaled()[valid][:, :width] if source else actions.unscaled()[valid]
 
     def showcase(self, count: int, seed: int) -> dict[str, Array]:
         """The first two show the padding at each end of an episode."""
@@ -344,7 +394,8 @@ class LeRobotChunkSamples(ChunkSamples):
         seen = seen if has_time else rows
         keys: Keys = {}
         for name in self.obs:
-            keys |= self.observe(name, [name], seen) | ({f"{name}_is_pad": ~valid} if has_time else {})
+            keys[name] = self.scaled(observation(self.set.streams[name], seen))
+            keys |= {f"{name}_is_pad": ~valid} if has_time else {}
         keys |= {"action": actions, "action_is_pad": ~action_valid, **self.task_keys(episodes, rows)}
         keys["episode_index"] = self.episodes.ids.take(episodes)
         keys["frame_index"] = rows - self.episodes.origins.take(episodes)

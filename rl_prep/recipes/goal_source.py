@@ -58,8 +58,15 @@ def whole_mix(value: Any) -> dict[str, float]:
 class GoalDraw:
     """Draws one goal for each step. Draws with different purposes are independent."""
 
-    def __init__(self, episodes: Episodes, shares: Mapping[str, float], gamma: float, purpose: str) -> None:
-        self._episodes, self._states, self._gamma, self.purpose = episodes, episodes.rows(), gamma, purpose
+    def __init__(
+        self, episodes: Episodes, shares: Mapping[str, float], gamma: float, purpose: str, sources: Array | None
+    ) -> None:
+        """In a padded mix, a random goal is of the step's own source, since another robot's state is no goal."""
+        sources = np.zeros(len(episodes), np.int64) if sources is None else sources
+        self._episodes, self._gamma, self.purpose = episodes, gamma, purpose
+        self._order, sizes = sources.argsort(kind="stable"), np.bincount(sources, episodes.lengths).astype(np.int64)
+        self._states = episodes.where(self._order).rows()
+        self._firsts, self._sizes = (np.cumsum(sizes) - sizes).take(sources), sizes.take(sources)
         self.shares = shares
         self._kinds = np.array([KINDS.index(kind) for kind in shares])
         self._bounds = np.cumsum(list(shares.values()))[:-1]
@@ -91,8 +98,10 @@ class GoalDraw:
                     rate = np.log(self._gamma) if self._gamma else -np.inf
                     goal_rows[at] = np.minimum(now + 1 + np.floor(np.log1p(-chance) / rate), last)
                 case "random":
-                    states = (chance * len(self._states)).astype(np.int64)
-                    goal_episodes[at], goal_rows[at] = self._states.locate(states)
+                    own = episodes.take(at)
+                    states = self._firsts.take(own) + (chance * self._sizes.take(own)).astype(np.int64)
+                    places, goal_rows[at] = self._states.locate(states)
+                    goal_episodes[at] = self._order.take(places)
         return goal_episodes, goal_rows
 
 
@@ -104,10 +113,10 @@ def _entry(pool: Mapping[str, Array], name: str, episodes: EpisodeSet, wanted: l
     """The pool's name for a stream. A lone picture serves a lone camera, and a usual goal name the goal key."""
     if found := names.match(name, pool):
         return found
-    if name not in episodes.cameras:
+    if name not in episodes.colour_cameras:
         return names.first_of(_GOAL_NAMES, pool) if [name] == key else None
     pictures = [other for other, array in pool.items() if _is_picture(array)]
-    return pictures[0] if len(pictures) == 1 == sum(other in episodes.cameras for other in wanted) else None
+    return pictures[0] if len(pictures) == 1 == sum(other in episodes.colour_cameras for other in wanted) else None
 
 
 def _fit_pool(
@@ -119,6 +128,10 @@ def _fit_pool(
     pool = {name: np.asarray(array) for name, array in pool.items()}
     fitted = {}
     for name in wanted:
+        if episodes.streams[name].is_depth:
+            raise OptionError(
+                f"{what} cannot supply the depth {name!r}. Name the other streams in --goal-obs and --goal-key."
+            )
         entry = _entry(pool, name, episodes, wanted, key)
         if entry is None:
             raise OptionError(

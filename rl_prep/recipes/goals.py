@@ -18,7 +18,7 @@ from rl_prep.core.options import StrPath, as_path, option
 from rl_prep.core.plans import Finish, Keys, Plan, Read
 from rl_prep.recipes.cards import Panel, Sample, Table, under
 from rl_prep.recipes.goal_source import KINDS, Drawn, GoalDraw, GoalSampler, GoalSource, parse_mix, whole_mix
-from rl_prep.recipes.samples import Reach, Samples, Split, observation, observations, stream_key
+from rl_prep.recipes.samples import Reach, Samples, Split, observation, observations
 from rl_prep.recipes.transitions import StepRecipe, StepSamples
 
 RewardFn = Callable[[Any, Any, dict[str, Array]], tuple[Array, Array]]
@@ -170,14 +170,18 @@ class GoalSamples(StepSamples):
     def _source(
         self, split: Split, shares: Mapping[str, float], needed: list[str], purpose: str, flag: str
     ) -> GoalSource:
-        draw = GoalDraw(self.episodes, shares, self._recipe.gamma, purpose)
+        if self.set.padded and "pool" in shares:
+            raise OptionError(
+                f"A goal from a pool belongs to no source of a padded mix. Leave that kind out of {flag}."
+            )
+        draw = GoalDraw(self.episodes, shares, self._recipe.gamma, purpose, self.sources if self.set.padded else None)
         source = GoalSource(split, draw, needed, self._key, self._recipe.goal_sampler, flag)
         self.streams += source.pool_streams
         self.plans_ahead &= not source.uses_pool  # a pool's pictures are resized on the way
         return source
 
     def _goal_keys(self, key: str) -> list[str]:
-        return [key, *(stream_key(key, name, self._shown) for name in self._shown)]
+        return [key, *(self.key_of(key, name, self._shown) for name in self._shown)]
 
     def plan_rows(self, index: Array, episodes: Array, rows: Array, draws: Draws) -> Plan:
         drawn = self._goals.draw(episodes, rows, draws)
@@ -195,7 +199,7 @@ class GoalSamples(StepSamples):
             return Plan(keys, Finish(partial(self._ask_user, self._recipe.reward_fn), judged))
         if self._by_distance and not self.stacked:  # then the next observation is what was achieved: one read for both
             keys |= {
-                stream_key("next_observations", name, self.obs): self.scaled(achieved[name])
+                self.key_of("next_observations", name, self.obs): self.scaled(achieved[name])
                 for name in achieved
                 if name in self.obs
             }
@@ -208,7 +212,7 @@ class GoalSamples(StepSamples):
             own = self.stack_rows(drawn.episodes, drawn.rows)
             places = np.where(drawn.rows[:, None] < 0, drawn.places[:, None], own)
             reads = {name: observation(drawn.streams[name], places, stacked=True) for name in self._shown}
-        return {stream_key(key, name, self._shown): self.scaled(reads[name]) for name in self._shown}
+        return {self.key_of(key, name, self._shown): self.scaled(reads[name]) for name in self._shown}
 
     def _for_actors(self, episodes: Array, rows: Array, draws: Draws) -> Keys:
         keys: Keys = {}

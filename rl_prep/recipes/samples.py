@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
@@ -16,7 +17,9 @@ from rl_prep.core.episode_set import EpisodeSet, column_chunks
 from rl_prep.core.episodes import Episodes
 from rl_prep.core.errors import OptionError
 from rl_prep.core.messages import listing
-from rl_prep.core.plans import Keys, Plan, Read
+from rl_prep.core.mixes import masks
+from rl_prep.core.names import SOURCE, depth_key
+from rl_prep.core.plans import Keys, Plan, Read, Scaler
 from rl_prep.core.ranges import Ranges
 from rl_prep.core.streams import PADDING, Stream
 from rl_prep.core.where import RowTest
@@ -36,7 +39,7 @@ class Split:
     saved: Mapping[str, Array] = field(default_factory=dict)
     counts: SplitCounts | None = None  # those of the saved samples
     pool: Mapping[str, Array] = field(default_factory=dict)
-    scales: Mapping[str, tuple[Array, Array]] = field(default_factory=dict)  # a column's center and spread
+    scales: Mapping[str, Scaler] = field(default_factory=dict)
     others: Array = field(default_factory=lambda: np.empty(0, np.int64))  # the ids in the other split
 
 
@@ -76,14 +79,32 @@ class Samples(Numbering, ABC):
         self.keep = {name: self.set.find(name, "--keep") for name in recipe.keep}
         self.keep_with_action = {name: self.set.find(name, "--keep-with-action") for name in recipe.keep_with_action}
         self.keep_exact = {name: self.set.find(name, "--keep-exact") for name in recipe.keep_exact}
+        self._mix_keys = self._keys_by_source() if self.set.padded else {}
         self._check_kept_names()
         self.episodes = observable(self.set, self.observed)
         rows = len(self.episodes.rows())
         self._counts = copy(split.counts) if split.counts else SplitCounts(len(self.episodes), rows, 0)
         self.warnings: list[str] = []
 
+    def _keys_by_source(self) -> dict[str, Array]:
+        """The keys of a padded mix, each with a row for each source."""
+        chosen, cameras = self.set, self.cameras
+        keys = {
+            name: f"{name}_mask"
+            for name in (*self.observed, *(self.keep | self.keep_with_action | self.keep_exact).values())
+        }
+        keys |= {chosen.roles.get("action", ""): "action_mask", chosen.state or "": "observation_mask"}
+        for name in cameras:
+            alike = [other for other in cameras if chosen.cameras[other].is_depth == chosen.cameras[name].is_depth]
+            keys[name] = stream_key("depth_valid" if chosen.cameras[name].is_depth else "camera_valid", name, alike)
+        found = {
+            key: masks(chosen.padded[name], chosen.streams[name]) for name, key in keys.items() if name in chosen.padded
+        }
+        return {SOURCE: np.arange(len(chosen.columns[SOURCE].texts)), **found}
+
     def _check_kept_names(self) -> None:
-        taken = {*PLACES, "repeat", "negatives", *self.keys}
+        depths = [depth_key(key) for key in self.keys if any(stream.is_depth for stream in self.streams)]
+        taken = {*PLACES, "repeat", "negatives", *self.keys, *depths, *self._mix_keys}
         for name in [*self.keep, *self.keep_with_action, *self.keep_exact]:
             if name in taken or (name.partition(".")[0] in self.keys and name.partition(".")[2] in self.observed):
                 raise OptionError(f"The column {name!r} cannot be kept: the batch already has that key. Leave it out.")
@@ -110,7 +131,7 @@ class Samples(Numbering, ABC):
     @property
     def needed_columns(self) -> Collection[str]:
         """Those without which the recipe could not be applied again."""
-        return {*self.batch_columns, *self._tested}
+        return {*self.batch_columns, *self._tested, *[self.set.state or ""] * bool(self.set.padded)}
 
     def span(self, index: Array) -> tuple[Array, Array]:
         """Where the rows in each sample's reach start and stop."""
@@ -127,7 +148,15 @@ class Samples(Numbering, ABC):
     def plan(self, index: Array, draws: Draws) -> Plan:
         own, episodes, rows = self._placed(index, draws)
         keys = {**self.numbers(index, episodes, rows), **self._place_keys(episodes, rows)}
+        if self._mix_keys:
+            sources = self.sources.take(episodes)
+            keys |= {key: table.take(sources, 0) for key, table in self._mix_keys.items()}
         return self.plan_rows(own, episodes, rows, draws) | keys
+
+    @cached_property
+    def sources(self) -> Array:
+        """For each of its episodes in a padded mix."""
+        return self.set.columns[SOURCE].take(self.episodes.starts)
 
     def numbers(self, index: Array, episodes: Array, rows: Array) -> Keys:
         """The keys that number a batch's samples."""
@@ -161,12 +190,21 @@ class Samples(Numbering, ABC):
 
     def observe(self, key: str, streams: list[str], rows: Array, stacked: bool = False) -> dict[str, Read]:
         reads = {name: observation(self.set.streams[name], rows, stacked) for name in streams}
-        return {stream_key(key, name, streams): self.scaled(read) for name, read in reads.items()}
+        return {self.key_of(key, name, streams): self.scaled(read) for name, read in reads.items()}
 
-    def unscaled_values(self, name: str) -> Iterator[Array]:
-        """A column's real values in this split as [n, ...], a part at a time, as they are just before scaling."""
-        shape = self.set.columns[name].shape
-        return (values.reshape(len(rows), *shape) for rows, values in column_chunks(self.set, name))
+    def key_of(self, key: str, name: str, streams: list[str]) -> str:
+        """Depth has keys of its own, so that it changes no other."""
+        is_depth = self.set.streams[name].is_depth
+        alike = [other for other in streams if self.set.streams[other].is_depth == is_depth]
+        return stream_key(depth_key(key) if is_depth else key, name, alike)
+
+    def unscaled_values(self, name: str, source: str = "") -> Iterator[Array]:
+        """A column's real values in this split as [n, ...], a part at a time, as they are just before scaling.
+
+        With a `source` of a padded mix, they are that one's, at its own width.
+        """
+        chosen = self.set.by_source()[source] if source else self.set
+        return (values.reshape(len(rows), *chosen.columns[name].shape) for rows, values in column_chunks(chosen, name))
 
     def observe_by_type(self, rows: Array) -> Keys:
         cameras = [name for name in self.obs if name in self.set.cameras]

@@ -93,6 +93,10 @@ class Writer:
                 f"{self.path} was made from other stores, so it cannot take episodes. Record into one of those or into "
                 "a new one, and run its command again."
             )
+        if depth := [camera.name for camera in now.store.cameras if camera.files[0].depth]:
+            raise FolderError(
+                f"{self.path} has the depth camera {depth[0]!r}, which a writer cannot add to. Record into a new store."
+            )
         if self._fps not in (None, now.store.fps):
             raise OptionError(f"{self.path} has the rate {now.store.fps}, not fps={self._fps:g}. Leave out `fps`.")
         self._codes, self._num_actions = _codes_of(now), now.store.num_actions or 0

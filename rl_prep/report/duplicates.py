@@ -31,7 +31,9 @@ def _groups(dataset: Dataset, scanned: list[Scanned]) -> list[list[int]]:
                 joined[other.digest]
                 for origin, other in (earlier[episode.likeness] if episode.likeness else ())
                 if origin != origins[id]
-                and all(_look_alike(view.middle, other.views[name].middle) for name, view in episode.views.items())
+                and all(
+                    _look_alike(view.middle, other.views.get(name, view).middle) for name, view in episode.views.items()
+                )
             )
             joined[episode.digest] = next(alike, episode.digest)
             earlier[episode.likeness].append((origins[id], episode))

@@ -8,8 +8,8 @@ import numpy as np
 from rl_prep.core.arrays import Json
 from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.facts import reduced, returns
+from rl_prep.core.names import SOURCE, SOURCE_EPISODE
 from rl_prep.sets.dataset import Dataset
-from rl_prep.sets.joining import SOURCE, SOURCE_EPISODE
 
 
 def _firsts(chosen: EpisodeSet, *names: str) -> list[Any]:
@@ -39,5 +39,5 @@ def episode_table(dataset: Dataset) -> list[Json]:
         "split": np.where(np.isin(episodes.ids, dataset.val_ids), "val", "train").tolist(),
     }
     if SOURCE_EPISODE in chosen.columns:
-        table |= {name: _firsts(chosen, name) for name in (SOURCE, SOURCE_EPISODE)}
+        table |= {name: _firsts(chosen, name) for name in (SOURCE, SOURCE_EPISODE) if name in chosen.columns}
     return [dict(zip(table, map(_for_json, line), strict=True)) for line in zip(*table.values(), strict=True)]

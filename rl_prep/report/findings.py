@@ -1,23 +1,22 @@
 """Things in the data that often spoil a training run, each with its remedy."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 
 import numpy as np
 
 from rl_prep.core.arrays import Array, Json
 from rl_prep.core.episode_set import EpisodeSet
+from rl_prep.core.episodes import Episodes
 from rl_prep.core.messages import count
 from rl_prep.disk.manifest import StoreManifest
-from rl_prep.report.scan import Scanned, View
+from rl_prep.report.scan import FROZEN_FRAMES, Scanned, View
 from rl_prep.sets.alignment import shown_alignment
-from rl_prep.sets.dataset import Dataset
 from rl_prep.sets.jumps import Jumps
 from rl_prep.sets.store import Store
 from rl_prep.sources.options import as_flags
 from rl_prep.sources.roles import FLAGS, usual_roles
 
-FROZEN_FRAMES = 10
 SHORT_ROWS, SHORT_SHARE = 3, 0.1
 
 LEAVE_OUT = "leave those episodes out with --exclude"
@@ -33,6 +32,17 @@ def finding(kind: str, message: str, remedy: str, episodes: Sequence[int] = (), 
         "exclude": list(episodes),
     }
     return found | ({"columns": list(columns)} if columns else {})
+
+
+def cut_flags(episodes: Episodes, cuts: Iterable[tuple[int, int, int]]) -> list[str]:
+    """For `edit`, from the places of episodes, each with the steps at which a fault starts and stops."""
+    joined: list[list[int]] = []
+    for at, start, stop in sorted(cuts):
+        if joined and joined[-1][0] == at and start <= joined[-1][2]:
+            joined[-1][2] = max(joined[-1][2], stop)
+        else:
+            joined.append([at, start, stop])
+    return ["--cut", ",".join(f"{episodes.ids[at]}:{start}:{stop}" for at, start, stop in joined)]
 
 
 def _bound_findings(store: Store, chosen: EpisodeSet, frames: bool) -> Iterator[Json]:
@@ -58,7 +68,12 @@ def _bound_findings(store: Store, chosen: EpisodeSet, frames: bool) -> Iterator[
 
 
 def reading_findings(store: Store, kept: Array, frames: bool, subject: str = "The store's alignment") -> Iterator[Json]:
-    """For each fetched store behind this one that has `kept` episodes, which is a mask over the store's own."""
+    """For each fetched store behind this one that has `kept` episodes, which is a mask over the store's own.
+
+    What lies behind an edit is passed over: its episodes are other ones, and may have been cut to mend just this.
+    """
+    if store.edit:
+        return
     if store.parents:
         ends = np.cumsum([len(parent.set.episodes) for parent in store.parents])[:-1]
         for parent, own, here in zip(
@@ -76,7 +91,7 @@ def reading_findings(store: Store, kept: Array, frames: bool, subject: str = "Th
         yield from _bound_findings(store, store.set.where(kept), frames)
 
 
-def _frame_findings(camera: str, ids: list[int], lengths: Array, views: list[View]) -> Iterator[Json]:
+def _blank_findings(camera: str, ids: list[int], views: list[View]) -> Iterator[Json]:
     blank = {episode: view.blank for episode, view in zip(ids, views, strict=True) if view.blank}
     if blank:
         first = next(iter(blank))
@@ -90,23 +105,27 @@ def _frame_findings(camera: str, ids: list[int], lengths: Array, views: list[Vie
             f"Look with `rl-prep preview -o FILE.gif --episode {first}`. If the camera failed, {LEAVE_OUT}.",
             list(blank),
         )
-    frozen = {
-        episode: view.frozen
-        for episode, length, view in zip(ids, lengths, views, strict=True)
-        if view.frozen[0] >= max(min(FROZEN_FRAMES, length), 3)
-    }
-    if frozen:
-        worst = max(frozen, key=frozen.__getitem__)
+
+
+def _frozen_findings(camera: str, episodes: Episodes, moving: tuple[Array, Array], views: list[View]) -> Iterator[Json]:
+    """Frames that stand still where the state rests before or after its moves show only that it does."""
+    runs = [
+        (length, step, int(episodes.ids[at]), at)
+        for at, view in enumerate(views)
+        for step, length in view.frozen.items()
+        if moving[0][at] == moving[1][at]
+        or min(episodes.starts[at] + step + length, moving[1][at]) - max(episodes.starts[at] + step, moving[0][at])
+        >= min(length, FROZEN_FRAMES)
+    ]
+    if runs:
+        (length, step, worst, _), ids = max(runs, key=lambda run: run[0]), list(dict.fromkeys(run[2] for run in runs))
         message = (
-            f"{camera!r} freezes in {count(len(frozen), 'episode')}: episode {worst} has {frozen[worst][0]} "
-            f"identical frames from step {frozen[worst][1]}."
+            f"{camera!r} freezes in {count(len(ids), 'episode')}: episode {worst} has {length} identical frames "
+            f"from step {step}."
         )
-        yield finding(
-            "frozen",
-            message,
-            f"If the scene did move, the recording stalled: use --trim-end, or {LEAVE_OUT}.",
-            list(frozen),
-        )
+        remedy = f"If the scene did move, the recording stalled: {LEAVE_OUT}, or take out only those rows:"
+        cuts = [(at, step + 1, step + length) for length, step, _, at in runs]
+        yield finding("frozen", message, remedy, ids) | {"edit": cut_flags(episodes, cuts)}
 
 
 def _looks_like_a_reset(view: View, following: View) -> bool:
@@ -114,13 +133,14 @@ def _looks_like_a_reset(view: View, following: View) -> bool:
     return bool(np.abs(view.last - following.first).mean() < 0.35 * np.abs(view.last - view.before_last).mean())
 
 
-def episode_findings(dataset: Dataset, scanned: list[Scanned]) -> Iterator[Json]:
-    episodes = dataset.set.episodes
+def episode_findings(chosen: EpisodeSet, moving: tuple[Array, Array], scanned: list[Scanned]) -> Iterator[Json]:
+    episodes = chosen.episodes
     ids, lengths = episodes.ids.tolist(), episodes.lengths
     for name in scanned[0].views:
         views = [episode.views[name] for episode in scanned]
-        if name in dataset.set.cameras:
-            yield from _frame_findings(name, ids, lengths, views)
+        if name in chosen.cameras:
+            yield from _blank_findings(name, ids, views)
+            yield from _frozen_findings(name, episodes, moving, views)
         if resets := [ids[at] for at in range(len(ids) - 1) if _looks_like_a_reset(views[at], views[at + 1])]:
             message = f"In {count(len(resets), 'episode')}, the last {name!r} looks like the next episode's first."
             yield finding(

@@ -1,5 +1,6 @@
 """The samples that a preview shows. They are what a model would get, with the frames as bytes."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -12,6 +13,8 @@ from rl_prep.core.arrays import Array
 from rl_prep.core.draws import Draws
 from rl_prep.core.errors import OptionError
 from rl_prep.core.messages import listing
+from rl_prep.core.names import SOURCE
+from rl_prep.disk.depth import as_grey
 from rl_prep.disk.folder import Folder
 from rl_prep.disk.manifest import ReadyMadeManifest
 from rl_prep.loading.batcher import Batch, Batcher, TorchNormalizer, remembered_cropping
@@ -24,6 +27,7 @@ from rl_prep.sets.dataset import Dataset, open_dataset
 
 MOST_GIF_FRAMES = 1000
 _SEARCHED_BATCHES = 2000
+_MIX_KEY = re.compile(r".*_mask$|(camera|depth)_valid")
 
 Place = tuple[int, int]  # an episode and a step
 
@@ -33,6 +37,19 @@ class Shown:
     recipe: Recipe
     frame_keys: list[str]
     groups: dict[str, list[Sample]]  # by heading
+
+
+def _shown(recipe: Recipe, frame_keys: list[str], groups: dict[str, list[Sample]]) -> Shown:
+    """Depth becomes a grey frame. What a mix says of a sample's source is not drawn."""
+    first = next(sample for samples in groups.values() for sample in samples)
+    depths = [key for key, part in first.items() if "depth" in key and part.ndim > 2 and part.dtype == np.float32]
+    masks = [key for key, part in first.items() if part.dtype == bool and _MIX_KEY.match(key)]
+    hidden = {SOURCE, *masks} if SOURCE in first else set()
+
+    def drawn(sample: Sample) -> Sample:
+        return {key: as_grey(part) if key in depths else part for key, part in sample.items() if key not in hidden}
+
+    return Shown(recipe, [*frame_keys, *depths], {heading: list(map(drawn, own)) for heading, own in groups.items()})
 
 
 def _batcher(dataset: Dataset, split: str) -> Batcher:
@@ -83,7 +100,7 @@ def _sheet_of_shards(shards: ReadyMade, count: int) -> Shown:
             shown += [_saved_sample(shards, batch, place) for place in places[: count - len(shown)].tolist()]
         if all(len(shown) == count for shown in groups.values()):
             break
-    return Shown(shards.recipe, shards.manifest.frame_keys, groups)
+    return _shown(shards.recipe, shards.manifest.frame_keys, groups)
 
 
 def for_sheet(path: Path | Address, split: str, count: int, seed: int) -> Shown:
@@ -92,7 +109,7 @@ def for_sheet(path: Path | Address, split: str, count: int, seed: int) -> Shown:
     batcher = _batcher(open_dataset(path), split)
     chosen = batcher.samples.showcase(count, seed)
     groups = {heading: _made(batcher, index, seed) for heading, index in chosen.items() if len(index)}
-    return Shown(batcher.dataset.recipe, list(batcher.first_plan().frames), groups)
+    return _shown(batcher.dataset.recipe, list(batcher.first_plan().frames), groups)
 
 
 def _saved_places(batch: Batch) -> tuple[Array, Array]:
@@ -107,7 +124,7 @@ def _in_order(recipe: Recipe, frame_keys: list[str], found: dict[Place, Sample],
             f"There is no sample at {listing(absent)}. Give --at an episode and a step as batches have them. "
             "Ready-made shards have only the rows that were drawn, and their dataset has all."
         )
-    return Shown(recipe, frame_keys, {"": [found[place] for place in places]})
+    return _shown(recipe, frame_keys, {"": [found[place] for place in places]})
 
 
 def for_places(path: Path | Address, places: list[Place], seed: int) -> Shown:
@@ -138,7 +155,7 @@ def _episode_of_shards(shards: ReadyMade, episode: int | None) -> Shown:
             by_step[int(steps[place])] = _saved_sample(shards, batch, place)
     if not by_step:
         raise _no_episode(episode, np.array(sorted(ids)))
-    return Shown(shards.recipe, shards.manifest.frame_keys, {"": [by_step[step] for step in sorted(by_step)]})
+    return _shown(shards.recipe, shards.manifest.frame_keys, {"": [by_step[step] for step in sorted(by_step)]})
 
 
 def for_gif(path: Path | Address, split: str, episode: int | None) -> Shown:
@@ -151,4 +168,4 @@ def for_gif(path: Path | Address, split: str, episode: int | None) -> Shown:
     if not len(index := batcher.samples.of_episode(ids[0] if episode is None else episode)):
         raise _no_episode(episode, ids)
     samples = _made(batcher, index[:MOST_GIF_FRAMES], 0)
-    return Shown(batcher.dataset.recipe, list(batcher.first_plan().frames), {"": samples})
+    return _shown(batcher.dataset.recipe, list(batcher.first_plan().frames), {"": samples})

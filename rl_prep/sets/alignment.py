@@ -132,7 +132,7 @@ def shown_alignment(episodes: EpisodeSet) -> str | None:
         before, after = before[:, :_MOST_INPUTS], after[:, :_MOST_INPUTS]
         if verdict := _verdict(_actions(action, rows), before, after - before):
             return verdict
-    if not (camera := next(iter(episodes.cameras.values()), None)):
+    if not (camera := next(iter(episodes.colour_cameras.values()), None)):
         return None
     cost = (max(map(prod, camera.sizes)) + 20_000) * (4 if "video" in camera.kinds else 1)
     if len(rows := _sample(episodes, _MOST_PIXELS // cost)) < _FEWEST_STEPS:

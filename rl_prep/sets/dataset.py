@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from rl_prep.core.arrays import Array, Size
+from rl_prep.core.arrays import Array, Sizes
 from rl_prep.core.counts import SplitCounts
 from rl_prep.core.episode_set import EpisodeSet, column_chunks
 from rl_prep.core.episodes import Episodes
@@ -36,7 +36,7 @@ from rl_prep.remote.address import Address
 from rl_prep.sets.choice import Choice
 from rl_prep.sets.measures import Fitted, Measures, scaled_as
 from rl_prep.sets.scaling import SCALING_FILE, Scaling, saved_scaling
-from rl_prep.sets.split import KEPT_FILE, VAL_FILE, Holdout, held_out
+from rl_prep.sets.split import KEPT_FILE, VAL_FILE, Holdout, held_out, with_other_pieces
 from rl_prep.sets.store import Store, open_store
 
 
@@ -185,7 +185,10 @@ class Dataset:
         named = np.intersect1d(known[among(known, text, "--val-episodes") if text else []], self.set.episodes.ids)
         if text and not len(named):
             raise OptionError("--val-episodes names only episodes that are left out. Name some of those that are kept.")
-        return named
+        whole = with_other_pieces(self.store.origins.of(self.set.episodes.ids), named)
+        if len(others := np.setdiff1d(whole, named)):
+            note(f"Holding out {listing(others)} too, since the pieces of one episode stay on one side.")
+        return whole
 
     def with_scaling(self, scaling: Scaling) -> "Dataset":
         """Scaled by another's numbers. It comes after `with_split`, which measures afresh."""
@@ -211,7 +214,7 @@ class Dataset:
                 remedy = "Every episode has some, so repair the source, or choose other columns with --obs."
             raise DataError(f"NaN or infinite values would reach the batches: {places}.", remedy)
 
-    def resized(self, size: Size | None, fit: str | None = None) -> "Dataset":
+    def resized(self, size: Sizes | None, fit: str | None = None) -> "Dataset":
         """`fit` defaults to what compact shards were made with."""
         remembered = self.store.batches.fit
         if fit is not None and choice("fit", fit, FITS) != remembered and size is None:
@@ -222,6 +225,7 @@ class Dataset:
         if choice("split", name, ("train", "val")) not in self.splits:
             raise OptionError(f"{self.folder.path} has no val split. Make one with --val, such as --val 0.1.")
         episodes, scales = split_of(self.set, self.val_ids, name), self.measures.scales
+        self.measures.check_covers(episodes)
         saved = self.saved.get(name, {})
         others = self.val_ids if name == "train" else split_of(self.set, self.val_ids, "train").episodes.ids
         return Split(name, episodes, self.seed, saved, self.counts.get(name), self.pool, scales, others)

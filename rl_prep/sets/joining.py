@@ -2,21 +2,24 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from math import prod
 
 import numpy as np
 
 from rl_prep.core.arrays import Array
 from rl_prep.core.episode_set import EpisodeSet, column_chunks
 from rl_prep.core.episodes import Episodes
-from rl_prep.core.errors import DataError
+from rl_prep.core.errors import DataError, OptionError
 from rl_prep.core.messages import count, listing, shape_text
+from rl_prep.core.mixes import Own
+from rl_prep.core.names import SOURCE, SOURCE_EPISODE, SOURCE_STEP
 from rl_prep.core.ranges import Parts
 from rl_prep.core.streams import Chain, InMemory, Stream
 from rl_prep.disk.camera import Camera
 from rl_prep.disk.column import Column
 from rl_prep.disk.specs import MergeSpec, StoreSpec
 
-SOURCE, SOURCE_EPISODE = "source", "source_episode"
 SAME_RATE = 1.01  # so that 29.97 steps a second go with 30
 
 
@@ -30,9 +33,13 @@ class Matching:
 
     stores: Mapping[str, EpisodeSet]
     rename: Mapping[str, str]
+    pad: bool = False
+    pad_to: int | None = None
     streams: dict[str, list[str | None]] = field(default_factory=dict)  # as in `MergeSpec`, and so are the next two
     dimensions: dict[str, tuple[str, ...]] = field(default_factory=dict)
     places: dict[str, list[tuple[int, ...]]] = field(default_factory=dict)
+    widths: dict[str, int] = field(default_factory=dict)
+    owns: dict[str, list[Own]] = field(default_factory=dict)  # with `pad`, each store's part of a vector or camera
     roles: dict[str, str] = field(default_factory=dict)
     unmatched: dict[str, str] = field(default_factory=dict)  # with the reason
     needed: list[str] = field(default_factory=list)  # those of them that batches hold unasked
@@ -46,9 +53,22 @@ class Matching:
             own = [name if name in left else None for name, left in zip(own, free, strict=True)]
             if any(own) and (name := self._join(own, free, role)) in self.streams:
                 self.roles[role] = name
-        cameras = [[name for name in left if name in own.cameras] for own, left in zip(sets, free, strict=True)]
-        if all(len(names) == 1 for names in cameras):
-            self._join([names[0] for names in cameras], free)
+        for role in ("state", "task") if self.pad else ():
+            own = [one.state if role == "state" else one.task.name if one.task else None for one in sets]
+            if any(own := [name if name in left else None for name, left in zip(own, free, strict=True)]):
+                self._join(own, free, role)
+        for is_depth in (False, True):
+            cameras = [
+                [name for name in left if name in own.cameras and own.cameras[name].is_depth == is_depth]
+                for own, left in zip(sets, free, strict=True)
+            ]
+            is_renamed = self.pad and any(name in self.rename for names in cameras for name in names)
+            if (
+                any(cameras)
+                and all(len(names) == 1 or (self.pad and not names) for names in cameras)
+                and not is_renamed
+            ):
+                self._join([names[0] if names else None for names in cameras], free)
         by_name = [{self._named(name): name for name in left} for left in free]
         for name in dict.fromkeys(name for names in by_name for name in names):
             self._join([names.get(name) for names in by_name], free)
@@ -64,20 +84,65 @@ class Matching:
             if name in self.streams or name in (SOURCE, SOURCE_EPISODE):
                 raise _Mismatch("the merge has another stream of that name, so keep it with --rename")
             present = {label: part for label, part in zip(self.stores, own, strict=True) if part}
-            # A store without terminals inside its episodes has none set.
-            if role != "terminal" and (lacking := [label for label in self.stores if label not in present]):
+            is_camera = any(part in self.stores[label].cameras for label, part in present.items())
+            # A store without terminals inside its episodes has none set, and an unedited one has its own steps.
+            has_stand_in = role in ("terminal", "state", "task") or name == SOURCE_STEP or (self.pad and is_camera)
+            if not has_stand_in and (lacking := [label for label in self.stores if label not in present]):
                 raise _Mismatch(
                     f"missing from {listing(lacking, 3)}" + ", or under a name that needs --rename" * (not role)
                 )
-            self._line_up(name, present, role == "action")
+            if self.pad:
+                self._pad(name, present, role)
+            else:
+                self._line_up(name, present, role == "action")
             self.streams[name] = own
         except _Mismatch as reason:
             self.unmatched[name] = str(reason)
-            if role or any(
+            if role not in (None, "task") or any(
                 part and (part in one.cameras or part == one.state) for part, one in zip(own, sets, strict=True)
             ):
                 self.needed.append(name)
         return name
+
+    def _pad(self, name: str, own: Mapping[str, str], role: str | None) -> None:
+        """Vectors that do not line up start at place 0."""
+        streams = {label: self.stores[label].streams[part] for label, part in own.items()}
+        first, is_padded = next(iter(streams.values())), any(own[label] in self.stores[label].padded for label in own)
+        are_vectors = all(
+            len(stream.shape) < 2 and not stream.texts for stream in streams.values() if not stream.is_camera
+        )
+        owns = {
+            label: Own(1) if stream.is_camera else Own(prod(stream.shape), stream.dimensions)
+            for label, stream in streams.items()
+        }
+        try:
+            if not first.is_camera and (is_padded or (role == "state" and are_vectors and len(own) < len(self.stores))):
+                raise _Mismatch
+            self._line_up(name, own, role == "action")
+            if not (first.is_camera or (role in ("action", "state") and are_vectors and first.shape)):
+                return
+            if united := self.dimensions.get(name):
+                owns = dict.fromkeys(own, Own(len(united), united))
+        except _Mismatch:
+            forms = {_form(stream, role == "action", sized=False): label for label, stream in streams.items()}
+            if len(forms) > 1:
+                raise _Mismatch(listing(f"{label} has {form}" for form, label in forms.items())) from None
+            if first.is_camera or not are_vectors or any(stream.padding.any() for stream in streams.values()):
+                raise
+        self.owns[name], widest = (
+            [owns.get(label, Own(0)) for label in self.stores],
+            max(own.width for own in owns.values()),
+        )
+        if first.is_camera:
+            return
+        self.widths[name] = self.pad_to if self.pad_to and role in ("action", "state") else widest
+        if self.widths[name] < widest:
+            label = next(label for label, one in owns.items() if one.width == widest)
+            raise OptionError(
+                f"--pad-to {self.pad_to} is below the {widest} values of {own[label]!r} in {label}. Give at least that."
+            )
+        if self.widths[name] > widest:
+            self.dimensions.pop(name, None)
 
     def _line_up(self, name: str, own: Mapping[str, str], is_action: bool) -> None:
         """Components go by their names where stores have such, and else by their places."""
@@ -121,7 +186,7 @@ class Matching:
 def _form(stream: Stream, is_action: bool, sized: bool) -> str:
     """Streams can be joined where this is equal."""
     if isinstance(stream, Camera):
-        return f"frames of {count(stream.channels, 'channel')}"
+        return "depth" if stream.is_depth else f"frames of {count(stream.channels, 'channel')}"
     numbers = "numbers" if not is_action else "floats" if stream.dtype.kind == "f" else "integers"
     return ("text" if stream.texts else numbers) + f" of shape {shape_text(stream.shape)}" * sized
 
@@ -193,6 +258,52 @@ class _Placed(Stream):
         out[:, self._places] = self._column.take(rows)
 
 
+class _Steps(Stream):
+    """Each row's step."""
+
+    name, dtype, shape = SOURCE_STEP, np.dtype(np.int64), ()
+
+    def __init__(self, episodes: Episodes) -> None:
+        self._episodes = episodes
+
+    def read(self, rows: Array, out: Array) -> None:
+        out[...] = np.where(
+            rows < 0, 0, rows - self._episodes.starts[self._episodes.stops.searchsorted(rows, side="right")]
+        )
+
+
+class _Padded(Chain):
+    """Vectors of several widths, filled with zeros to one."""
+
+    def __init__(self, columns: Sequence[Stream], counts: Sequence[int], width: int) -> None:
+        super().__init__(columns, counts, np.result_type(*{column.dtype for column in columns}))
+        self._width, self.derived = width, False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self._width,)
+
+    @cached_property
+    def padding(self) -> Array:
+        return np.zeros(self.shape, self.dtype)
+
+    def read(self, rows: Array, out: Array) -> None:
+        out[...] = 0
+        for column, slots, own in self.sources(rows):
+            out[slots, : prod(column.shape)] = column.take(own).reshape(len(own), prod(column.shape))
+
+
+def _stand_in(name: str, like: Stream, parent: EpisodeSet) -> Stream:
+    """For a parent that lacks the column: its own steps, an empty text, or zeros."""
+    if name == SOURCE_STEP:
+        return _Steps(parent.episodes)
+    zeros = InMemory(
+        name, np.broadcast_to(np.zeros((), like.dtype if like.texts else bool), (parent.rows, *like.shape))
+    )
+    zeros.texts = ("",) * bool(like.texts)
+    return zeros
+
+
 def _episodes(parents: Sequence[EpisodeSet], id_shifts: Sequence[int]) -> Episodes:
     firsts, parts = Parts([parent.rows for parent in parents]).starts, []
     for parent, first, shift in zip(parents, firsts, id_shifts, strict=False):
@@ -202,20 +313,23 @@ def _episodes(parents: Sequence[EpisodeSet], id_shifts: Sequence[int]) -> Episod
 
 def _column(name: str, columns: list[Stream], rows: list[int], merge: MergeSpec) -> Stream:
     first = columns[0]
-    known, dimensions = set(first.texts), merge.dimensions.get(name, first.dimensions)
+    known, dimensions = set(first.texts), merge.dimensions.get(name, () if name in merge.widths else first.dimensions)
     texts = first.texts + tuple(dict.fromkeys(text for column in columns for text in column.texts if text not in known))
     codes = {text: code for code, text in enumerate(texts)}
     parts = [column if column.texts == texts[: len(column.texts)] else _Recoded(column, codes) for column in columns]
     for at, places in enumerate(merge.places.get(name, ())):
         if places:
-            parts[at] = _Placed(parts[at], places, len(dimensions))
+            parts[at] = _Placed(parts[at], places, len(dimensions) or merge.widths[name])
     stored = [part for part in parts if isinstance(part, Column) and part.carrier == first.carrier]
     joined: Stream
-    if len(stored) == len(parts):  # one table of files, so that a read does not go through each parent
+    if (width := merge.widths.get(name)) and any(part.shape != (width,) for part in parts):
+        joined = _Padded(parts, rows, width)
+    elif len(stored) == len(parts):  # one table of files, so that a read does not go through each parent
         joined = Column.joined(stored)
     else:
         joined = Chain(parts, rows, np.result_type(*{part.dtype for part in parts}))
     joined.name, joined.texts, joined.dimensions = name, texts, dimensions
+    joined.parts = first.parts if all(part.parts == first.parts for part in parts) and not width else {}
     joined.filler = any(column.filler for column in columns)
     joined.is_bfloat16 = all(column.is_bfloat16 for column in columns)
     return joined
@@ -227,13 +341,13 @@ def merged_set(parents: Sequence[EpisodeSet], merge: MergeSpec, spec: StoreSpec,
     columns, cameras = {}, {}
     for name, own in merge.streams.items():
         pairs = list(zip(parents, own, strict=True))
-        if own[0] in parents[0].cameras:
-            cameras[name] = Camera.joined(name, [parent.cameras[str(part)] for parent, part in pairs], rows, episodes)
+        like = next(parent.streams[part] for parent, part in pairs if part)
+        if like.is_camera:
+            cameras[name] = Camera.joined(
+                name, [parent.cameras[part] if part else None for parent, part in pairs], rows, episodes
+            )
             continue
-        parts = [
-            parent.columns[part] if part else InMemory(name, np.broadcast_to(False, (parent.rows,)))
-            for parent, part in pairs
-        ]
+        parts = [parent.columns[part] if part else _stand_in(name, like, parent) for parent, part in pairs]
         columns[name] = _column(name, parts, rows, merge)
     if origins is None:
         sources = np.repeat(np.arange(len(parents)), [len(parent.episodes) for parent in parents])
@@ -243,4 +357,4 @@ def merged_set(parents: Sequence[EpisodeSet], merge: MergeSpec, spec: StoreSpec,
     columns[SOURCE] = _PerEpisode(SOURCE, sources, episodes.stops, tuple(merge.sources))
     columns[SOURCE_EPISODE] = _PerEpisode(SOURCE_EPISODE, own_ids, episodes.stops)
     fps = common_rate([parent.fps for parent in parents])
-    return EpisodeSet(episodes, sum(rows), columns, cameras, spec.roles, fps, spec.state)
+    return EpisodeSet(episodes, sum(rows), columns, cameras, spec.roles, fps, spec.state, spec.padded)

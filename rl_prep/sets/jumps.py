@@ -58,8 +58,8 @@ class Jumps:
         self._set, self._episodes, self._environments = chosen, chosen.episodes, environments
         own = (chosen.columns[name] for name in unused)
         self._scalars = [column for column in own if prod(column.shape) == 1 and not column.derived][:_MOST_COLUMNS]
-        self._camera = next(iter(chosen.cameras.values()), None) if frames else None
-        self._states = state_columns(chosen) or ([] if chosen.cameras else self._moving_numbers(unused))
+        self._camera = next(iter(chosen.colour_cameras.values()), None) if frames else None
+        self._states = state_columns(chosen) or ([] if chosen.colour_cameras else self._moving_numbers(unused))
         self._pixels = _MOST_PIXELS
 
     @cached_property

@@ -11,7 +11,9 @@ from rl_prep.core.arrays import Array
 from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.errors import DataError, OptionError
 from rl_prep.core.messages import count, listing, shape_text
+from rl_prep.core.names import SOURCE
 from rl_prep.core.options import SCALE_METHODS
+from rl_prep.core.plans import Scaler
 from rl_prep.disk.manifest import ScaledSpec
 from rl_prep.recipes.base import Recipe
 from rl_prep.recipes.chunks import Chunks
@@ -69,10 +71,14 @@ class Measures:
         scales, specs, chosen = {}, {}, self.train.set
         for column, (_, aliases) in _scaled_columns(self.recipe, chosen).items():
             scale = next(scale for name, scale in scaling.columns.items() if _column_of(name, scale, chosen) == column)
-            if problem := self._misfit(column, scale):
-                raise OptionError(
-                    f"--scaling does not fit {column!r}: {problem}. Give a file that was made for such data."
-                )
+            fits = {}
+            for source in self._sources_of(column):
+                if problem := self._misfit(column, scale, source):
+                    raise OptionError(
+                        f"--scaling does not fit {column!r}: {problem}. Give a file that was made for such data."
+                    )
+                own = scale.by_source[source]
+                fits[source] = own, msgspec.structs.replace(_account(own, self._measure(column, source)), given=True)
             aliases = list(
                 dict.fromkeys(
                     [
@@ -82,17 +88,30 @@ class Measures:
                     ]
                 )
             )
-            scales[column] = msgspec.structs.replace(scale, aliases=aliases)
-            specs[column] = msgspec.structs.replace(_account(scale, self._measure(column)), given=True)
+            scales[column], specs[column] = self._together(column, fits, aliases)
         return replace(self, saved=Fitted(Scaling(scales), specs))
 
-    def _relative(self, column: str) -> tuple[int, ...] | msgspec.UnsetType:
+    @cached_property
+    def _robots(self) -> dict[str, EpisodeSet]:
+        return self.train.set.robots()
+
+    def _sources_of(self, column: str) -> list[str]:
+        return [source for source, own in self._robots.items() if column in own.columns]
+
+    def _relative(self, column: str, source: str) -> tuple[int, ...] | msgspec.UnsetType:
         if column != self.train.set.roles.get("action"):
             return msgspec.UNSET
-        return tuple(self.recipe.pairs) if isinstance(self.recipe, Chunks) else ()
+        return tuple(self.recipe.pairs(source, self._robots[source])) if isinstance(self.recipe, Chunks) else ()
 
-    def _misfit(self, column: str, scale: Scale) -> str | None:
-        own, shape, relative = self.train.set.columns[column], scale.arrays()[0].shape, self._relative(column)
+    def _misfit(self, column: str, whole: Scale, source: str) -> str | None:
+        if not (scale := whole.by_source.get(source)):
+            theirs = f"the sources {listing(whole.by_source)}" if whole.sources else "all episodes together"
+            return f"it has numbers for {theirs}, and this needs some for {source or 'all episodes together'}"
+        own, shape, relative = (
+            self._robots[source].columns[column],
+            scale.arrays()[0].shape,
+            self._relative(column, source),
+        )
         if shape != own.shape:
             return f"its numbers have the shape {shape_text(shape)}, and the column has {shape_text(own.shape)}"
         if scale.dimensions and own.dimensions and scale.dimensions != own.dimensions:
@@ -106,44 +125,74 @@ class Measures:
     def _samples(self) -> Samples:
         return self.recipe.samples(self.train)
 
-    def _measure(self, column: str) -> Statistics:
-        shape = self.train.set.columns[column].shape
-        return measure(partial(self._samples.unscaled_values, column), shape, self.train.seed)
+    def _measure(self, column: str, source: str = "") -> Statistics:
+        shape = (self._robots[source] if source else self.train.set).columns[column].shape
+        return measure(partial(self._samples.unscaled_values, column, source), shape, self.train.seed)
 
     @cached_property
     def fitted(self) -> Fitted | None:
         if self.saved or not self.recipe.scale:
             return self.saved
-        fits = {column: self._fit(column, *how) for column, how in _scaled_columns(self.recipe, self.train.set).items()}
-        scales = {column: scale for column, (scale, _) in fits.items()}
-        return Fitted(Scaling(scales), {column: spec for column, (_, spec) in fits.items()})
+        scales, specs = {}, {}
+        for column, (method, aliases) in _scaled_columns(self.recipe, self.train.set).items():
+            fits = {source: self._fit(column, method, source) for source in self._sources_of(column)}
+            scales[column], specs[column] = self._together(column, fits, aliases)
+        return Fitted(Scaling(scales), specs)
+
+    def _together(
+        self, column: str, fits: Mapping[str, tuple[Scale, ScaledSpec]], aliases: list[str]
+    ) -> tuple[Scale, ScaledSpec]:
+        if not fits:
+            raise OptionError(f"No source in the training split has {column!r}. Leave it out of --scale.")
+        (scale, spec), chosen = next(iter(fits.values())), self.train.set
+        if not chosen.padded:
+            return msgspec.structs.replace(scale, aliases=aliases), spec
+        numbers = chosen.columns[SOURCE].texts.index
+        scales = {source: msgspec.structs.replace(own, number=numbers(source)) for source, (own, _) in fits.items()}
+        specs, width = (
+            {source: own for source, (_, own) in fits.items()},
+            chosen.columns[column].shape[0] if column in chosen.padded else msgspec.UNSET,
+        )
+        spec = ScaledSpec(
+            method=spec.method, rows=sum(own.rows for own in specs.values()), given=spec.given, sources=specs
+        )
+        return Scale(method=scale.method, aliases=aliases, sources=scales, width=width), spec
 
     @property
     def scaling(self) -> Scaling | None:
         return self.fitted.scaling if self.fitted else None
 
     @cached_property
-    def scales(self) -> dict[str, tuple[Array, Array]]:
-        return {column: scale.arrays() for column, scale in self.scaling.columns.items()} if self.scaling else {}
+    def scales(self) -> dict[str, Scaler]:
+        columns = self.scaling.columns if self.scaling else {}
+        return {column: _scaler(scale, self.train.set, column) for column, scale in columns.items()}
+
+    def check_covers(self, chosen: EpisodeSet) -> None:
+        """Refuse episodes of a source that was not measured."""
+        for source, own in chosen.by_source().items() if chosen.padded and self.scaling else ():
+            for column, scale in self.scaling.columns.items() if self.scaling else ():
+                if column in own.columns and source not in scale.by_source:
+                    raise OptionError(
+                        f"No episode of the source {source!r} was in the training split, so it has no scaling. "
+                        "Build again, with some of its episodes in training, or without it."
+                    )
 
     @np.errstate(over="ignore", invalid="ignore")
-    def _fit(self, column: str, method: str, aliases: list[str]) -> tuple[Scale, ScaledSpec]:
-        found = self._measure(column)
+    def _fit(self, column: str, method: str, source: str) -> tuple[Scale, ScaledSpec]:
+        found = self._measure(column, source)
         center, spread, flat = center_and_spread(method, found.figures)
         extremes = [((found.figures[end] - center) / spread).astype(np.float32) for end in ("min", "max")]
         if not np.isfinite([*extremes, *found.figures.values()]).all():
             raise DataError(
                 f"The column {column!r} has values too large to scale. Look at them with `rl-prep inspect`."
             )
-        figures = {name: values.tolist() for name, values in found.figures.items()}
         scale = Scale(
             method=method,
             center=center.tolist(),
             spread=spread.tolist(),
-            aliases=aliases,
-            statistics=figures,
-            dimensions=self.train.set.columns[column].dimensions or msgspec.UNSET,
-            relative=self._relative(column),
+            statistics={name: values.tolist() for name, values in found.figures.items()},
+            dimensions=self._robots[source].columns[column].dimensions or msgspec.UNSET,
+            relative=self._relative(column, source),
         )
         only_centred = np.flatnonzero(flat).tolist()
         return scale, msgspec.structs.replace(_account(scale, found), only_centred=only_centred)
@@ -153,7 +202,7 @@ class Measures:
         chosen, scaled = self.train.set, self.scaling.columns if self.scaling else {}
         found = {
             name: {key: np.array(values, np.float64) for key, values in scaled[name].statistics.items()}
-            if name in scaled and not self.is_given
+            if name in scaled and not (self.is_given or chosen.padded)
             else self._measure(name).figures
             for name, column in chosen.columns.items()
             if not column.texts
@@ -165,23 +214,44 @@ class Measures:
         for name, spec in (self.fitted.specs if self.fitted else {}).items():
             if name not in samples.batch_columns:
                 said.append(f"--scale changes nothing for {name!r}, which is not in the batch. Add --obs or --keep.")
-            labels = dict(enumerate(self.train.set.columns[name].dimensions))
-            if spec.far:
-                far = listing(
-                    f"dimension {labels.get(int(at), at)} reaches {value:g}" for at, value in spec.far.items()
-                )
-                remedy = f"For a dimension that seldom moves, --scale {name}=minmax stays within -1 to 1"
-                remedy = "Check that --scaling was made on data like this" if spec.given else remedy
-                said.append(f"Scaled by {spec.method}, {name!r} has very large values: {far}. {remedy}.")
-            if spec.only_centred:
-                dimensions = listing(labels.get(at, at) for at in spec.only_centred)
-                said.append(
-                    f"Only centred, because they vary by under {LEAST_RANGE:g}: {name!r}, dimension {dimensions}."
-                )
-            if spec.not_finite:
-                values = count(spec.not_finite, "NaN or infinite value")
-                said.append(f"The column {name!r} has {values}, which its statistics leave out and the batches keep.")
+            for source, own in (spec.sources or {"": spec}).items():
+                said += self._remarks(name, source, own)
         return said
+
+    def _remarks(self, name: str, source: str, spec: ScaledSpec) -> list[str]:
+        said, what = [], f"{name!r} of {source}" if source else repr(name)
+        labels = dict(enumerate(self._robots[source].columns[name].dimensions if source in self._robots else ()))
+        if spec.far:
+            far = listing(f"dimension {labels.get(int(at), at)} reaches {value:g}" for at, value in spec.far.items())
+            remedy = f"For a dimension that seldom moves, --scale {name}=minmax stays within -1 to 1"
+            remedy = "Check that --scaling was made on data like this" if spec.given else remedy
+            said.append(f"Scaled by {spec.method}, {what} has very large values: {far}. {remedy}.")
+        if spec.only_centred:
+            dimensions = listing(labels.get(at, at) for at in spec.only_centred)
+            said.append(f"Only centred, because they vary by under {LEAST_RANGE:g}: {what}, dimension {dimensions}.")
+        if spec.not_finite:
+            values = count(spec.not_finite, "NaN or infinite value")
+            said.append(f"The column {what} has {values}, which its statistics leave out and the batches keep.")
+        return said
+
+
+def _scaler(scale: Scale, chosen: EpisodeSet, column: str) -> Scaler:
+    if not scale.sources:
+        arrays = scale.arrays()
+        return lambda rows: arrays
+    sources, shape = chosen.columns[SOURCE], chosen.columns[column].shape
+    centers, spreads = np.zeros((len(sources.texts), *shape)), np.ones((len(sources.texts), *shape))
+    for source, own in scale.by_source.items():
+        part: tuple[int | slice, ...] = (sources.texts.index(source), *map(slice, own.arrays()[0].shape))
+        centers[part], spreads[part] = own.arrays()
+
+    def by_source(rows: Array) -> tuple[Array, Array]:
+        """The rows along the last axis are of one episode. A recorded goal lies a whole store further on."""
+        real = np.maximum(rows.max(-1, keepdims=True) if rows.ndim > 1 else rows, 0)
+        numbers = sources.take(real % chosen.rows)
+        return centers.take(numbers, 0), spreads.take(numbers, 0)
+
+    return by_source
 
 
 @np.errstate(over="ignore")

@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -15,14 +14,16 @@ from rl_prep.core.arrays import Array
 from rl_prep.core.errors import DataError, FolderError, OptionError
 from rl_prep.core.ids import ids_text
 from rl_prep.core.messages import count, listing, shell_path, shell_word
-from rl_prep.core.options import Options, StrPath, as_path, option
+from rl_prep.core.mixes import Own
+from rl_prep.core.names import SOURCE, SOURCE_EPISODE
+from rl_prep.core.options import Options, StrPath, as_path, option, parse_named
 from rl_prep.core.progress import note, warn
 from rl_prep.disk.episode_table import MIXED
 from rl_prep.disk.folder import Folder
 from rl_prep.disk.manifest import MANIFEST, Parent, StoreManifest, array_digest, digest, read_manifest
 from rl_prep.disk.specs import Earlier, LeftOut, MergeSpec, Origin, StoreSpec
 from rl_prep.jobs.job import check_output, settle, start_job
-from rl_prep.sets.joining import SOURCE, SOURCE_EPISODE, Matching, common_rate, merged_set
+from rl_prep.sets.joining import Matching, common_rate, merged_set
 from rl_prep.sets.origins import ORIGINS_FILE, Origins, copies, episode_keys
 from rl_prep.sets.split import Selection
 from rl_prep.sets.store import Store, find_store, open_parent, opened, parent_path
@@ -30,20 +31,14 @@ from rl_prep.sets.store import Store, find_store, open_parent, opened, parent_pa
 _ALIKE_LEVELS = 6  # the mean difference between two encodings of one frame, at a thumbnail's size
 
 
-def _parse_rename(value: Any) -> dict[str, str]:
-    texts = [value] if isinstance(value, str) else value
-    renames = dict(value.items() if isinstance(value, Mapping) else (text.split("=") for text in texts))
-    if not all(isinstance(name, str) and name for pair in renames.items() for name in pair):
-        raise ValueError(value)
-    return renames
-
-
 @dataclass(frozen=True, kw_only=True)
 class MergeOptions(Options):
     rename: Mapping[str, str] | None = option(
-        None, "Give a stream or a component another name.", list, parse=_parse_rename, metavar="OLD=NEW"
+        None, "Give a stream or a component another name.", list, parse=parse_named, metavar="OLD=NEW"
     )
     drop: Sequence[str] = option((), "A camera or column to leave out.", since=3)
+    pad: bool = option(False, "Join unlike robots: fill vectors with zeros, and missing cameras with black.", since=3)
+    pad_to: int | None = option(None, "With --pad, the width of the action and the state.", int, low=1, since=3)
     mix_rates: bool = option(False, "Join stores whose steps a second differ.", since=3)
     overwrite: bool = option(False, "Replace what rl-prep wrote in the output folder.", saved=False)
 
@@ -58,8 +53,14 @@ class _Input:
         if self.is_flat and store.merge:
             self.merge, self.origins = store.merge, store.origins
             self.pointers = _moved(store.pointers, self.own_path, out.resolve())
-            first = self.origins.table[: self.merge.episodes[0]]
-            sample = merged_set([self.parent(0).set], self.merge.first(1), store.spec, first)
+            # It takes as many of its stores as show each stream.
+            needed = 1 + max(
+                (next(at for at, part in enumerate(own) if part) for own in self.merge.streams.values()), default=0
+            )
+            first = self.origins.table[: sum(self.merge.episodes[:needed])]
+            sample = merged_set(
+                [self.parent(at).set for at in range(needed)], self.merge.first(needed), store.spec, first
+            )
         else:
             sample, self.origins = opened(store).set, store.origins.with_contents(store.chosen)
             self.pointers, self.merge = (
@@ -93,7 +94,8 @@ class _Input:
         place = int(ends.searchsorted(episode, "right"))
         own = self.parent(place).set
         rows = (own.episodes.starts + own.episodes.lengths // 2)[[episode - ends[place]]]
-        return own.cameras[str(self.merge.streams[camera][place])].at_size((8, 8), "stretch").take(rows).astype(int)
+        name = self.merge.streams[camera][place]
+        return own.cameras[name].at_size((8, 8), "stretch").take(rows).astype(int) if name else np.zeros(1)
 
     @property
     def left_out(self) -> list[LeftOut]:
@@ -119,6 +121,7 @@ def _command(inputs: Sequence[_Input], out: Path, options: MergeOptions) -> str:
     words = ["rl-prep merge", *(shell_path(one.path) for one in inputs), "-o", shell_path(out)]
     words += [f"--rename {shell_word('='.join(pair))}" for pair in (options.rename or {}).items()]
     words += [f"--drop {shell_word(name)}" for name in options.drop]
+    words += ["--pad"] * options.pad + [f"--pad-to {options.pad_to}"] * bool(options.pad_to)
     return " ".join(words + ["--mix-rates"] * options.mix_rates + ["--overwrite"] * options.overwrite)
 
 
@@ -146,7 +149,9 @@ def _match(inputs: Sequence[_Input], out: Path, options: MergeOptions) -> Matchi
     _check_names(inputs, options)
     paths = [str(one.path) for one in inputs]
     labels = [path if paths.index(path) == at else f"{path} (again)" for at, path in enumerate(paths)]
-    matching = Matching({label: one.sample for label, one in zip(labels, inputs, strict=True)}, options.rename or {})
+    samples = {label: one.sample for label, one in zip(labels, inputs, strict=True)}
+    pad = options.pad or bool(options.pad_to) or any(one.sample.padded for one in inputs)
+    matching = Matching(samples, options.rename or {}, pad, options.pad_to)
     matching.match(options.drop)
     problems = [f"  {name}: {matching.unmatched[name]}." for name in matching.needed]
     rates = {rate: one.path for one in inputs for rate in one.merge.rates}
@@ -156,9 +161,13 @@ def _match(inputs: Sequence[_Input], out: Path, options: MergeOptions) -> Matchi
     if problems:
         settled = replace(options, drop=(*options.drop, *matching.needed), mix_rates=options.mix_rates or not was_asked)
         ways = ["without those streams"] * bool(matching.needed) + ["with steps of different lengths"] * (not was_asked)
+        (padded := Matching(samples, options.rename or {}, True)).match(options.drop)
+        can_pad = len(padded.needed) < len(matching.needed)
         raise DataError(
             "The stores do not agree:",
             *problems,
+            *["To mix unlike robots, add --pad, which fills vectors with zeros and missing cameras with black."]
+            * can_pad,
             f"Fetch them so that they do. Or to merge them {' and '.join(ways)}, run:",
             f"  {_command(inputs, out, settled)}",
         )
@@ -180,7 +189,7 @@ def _id_shifts(inputs: Sequence[_Input]) -> list[int]:
 def _check_distinct(inputs: Sequence[_Input], origins: Origins, matching: Matching) -> None:
     owners = np.concatenate([np.full(one.is_kept.sum(), at) for at, one in enumerate(inputs)])
     places = np.concatenate([np.flatnonzero(one.is_kept) for one in inputs])
-    cameras = [own for own in matching.streams.values() if own[0] in inputs[0].sample.cameras]
+    cameras = [own for own in matching.streams.values() if all(own) and own[0] in inputs[0].sample.cameras]
 
     def look_alike(*episodes: int) -> bool:
         frames = ([inputs[owners[at]].glimpse(places[at], str(own[owners[at]])) for at in episodes] for own in cameras)
@@ -215,7 +224,9 @@ def _check_unchanged(inputs: Sequence[_Input]) -> None:
 
 def _flattened(inputs: Sequence[_Input], matching: Matching, shifts: list[int], sources: Sequence[str]) -> MergeSpec:
     """What each input says of its own stores, carried through what this merge does to the input."""
-    merge = MergeSpec(sources=list(sources), id_shifts=[], streams={}, dimensions=matching.dimensions)
+    merge = MergeSpec(
+        sources=list(sources), id_shifts=[], streams={}, dimensions=matching.dimensions, widths=matching.widths
+    )
     for one, shift in zip(inputs, shifts, strict=True):
         merge.id_shifts += [shift + own for own in one.merge.id_shifts]
         merge.episodes += one.merge.episodes
@@ -231,9 +242,27 @@ def _flattened(inputs: Sequence[_Input], matching: Matching, shifts: list[int], 
     return merge
 
 
-def _spec(inputs: Sequence[_Input], matching: Matching) -> StoreSpec:
+def _padded(inputs: Sequence[_Input], matching: Matching, origins: Origins) -> dict[str, list[Own]]:
+    """From what each input has of each stream, to what each source has."""
+    before = np.concatenate([one.origins.table["source"] for one in inputs])
+    owners = np.repeat(np.arange(len(inputs)), [len(one.origins.table) for one in inputs])
+    sources, padded = np.unique(np.stack([owners, before, origins.table["source"]], 1), axis=0).tolist(), {}
+    for name, owns in matching.owns.items():
+        found: dict[int, Own] = {}
+        for at, old, new in sources:
+            earlier = inputs[at].sample.padded.get(matching.streams[name][at] or "")
+            if found.setdefault(new, own := earlier[old] if earlier else owns[at]) != own:
+                raise DataError(
+                    f"Episodes of {origins.names[new]} come with two kinds of {name!r}, and a source has one "
+                    "scaling and one mask. Edit its parts in the same way, or fetch them into stores of their own."
+                )
+        padded[name] = [found[source] for source in range(len(origins.names))]
+    return padded
+
+
+def _spec(inputs: Sequence[_Input], matching: Matching, origins: Origins) -> StoreSpec:
     specs, state = [one.store.spec for one in inputs], None
-    if any(spec.state is not None for spec in specs):
+    if matching.pad or any(spec.state is not None for spec in specs):
         states = [one.sample.state for one in inputs]
         state = next((name for name, own in matching.streams.items() if own == states), "")
     actions = max(spec.num_actions or 0 for spec in specs)
@@ -246,6 +275,7 @@ def _spec(inputs: Sequence[_Input], matching: Matching) -> StoreSpec:
         state=state,
         columns=[],
         cameras=[],
+        padded=_padded(inputs, matching, origins),
         fps=common_rate([one.fps for one in inputs]),
     )
 
@@ -280,7 +310,7 @@ def _earlier(grown: _Input, merge: MergeSpec, spec: StoreSpec, overwrite: bool) 
     def reading(merge: MergeSpec, spec: StoreSpec) -> list[object]:
         own = merge.first(parents)
         places = {name: moved for name, moved in own.places.items() if any(moved)}
-        return [own.streams, places, own.dimensions, spec.roles, spec.state]
+        return [own.streams, places, own.dimensions, own.widths, spec.roles, spec.state, [*spec.padded]]
 
     if reading(merge, spec) == reading(grown.merge, before):
         return [*grown.merge.earlier, Earlier(parents=parents, **before.counts)]
@@ -313,6 +343,8 @@ def merge(
     *,
     rename: Mapping[str, str] | None = None,
     drop: Sequence[str] = (),
+    pad: bool = False,
+    pad_to: int | None = None,
     mix_rates: bool = False,
     overwrite: bool = False,
 ) -> Path:
@@ -320,7 +352,9 @@ def merge(
 
     Each keeps its split and its choice of episodes. `out` may be a merged store among `stores`, which then grows.
     """
-    options = MergeOptions(rename=rename or None, drop=drop, mix_rates=mix_rates, overwrite=overwrite)
+    options = MergeOptions(
+        rename=rename or None, drop=drop, pad=pad, pad_to=pad_to, mix_rates=mix_rates, overwrite=overwrite
+    )
     paths = [] if isinstance(stores, str | os.PathLike) else [as_path("Each store", path) for path in stores]
     if len(paths) < 2:
         raise OptionError("A merge takes a list of at least two stores.")
@@ -340,9 +374,9 @@ def merge(
     origins = Origins.joined([one.origins for one in inputs], shifts)
     _check_distinct(inputs, origins, matching)
     joining, selection = _flattened(inputs, matching, shifts, origins.names), _selection(inputs, origins.table["id"])
-    spec, pointers = _spec(inputs, matching), [pointer for one in inputs for pointer in one.pointers]
+    spec, pointers = _spec(inputs, matching, origins), [pointer for one in inputs for pointer in one.pointers]
     rows = [[pointer.contents for pointer in pointers], joining.first(len(pointers)), spec.roles, spec.state]
-    spec.fingerprint = digest([*rows, array_digest(origins.table), *selection.key])
+    spec.fingerprint = digest([*rows, array_digest(origins.table), *selection.key, *filter(None, [spec.padded])])
     joining.earlier = _earlier(grown, joining, spec, overwrite) if grown else []
     manifest = StoreManifest(
         format_version=3,

@@ -24,24 +24,37 @@ Values = TypeVar("Values")  # a NumPy array, or a tensor
 
 
 class Scale(msgspec.Struct, kw_only=True):
-    """One column's entry. The numbers are nested lists, in the shape of one row."""
+    """One column's entry. The numbers are nested lists, in the shape of one row.
+
+    In a padded mix it has only `sources`, so that a reader which does not know those cannot take any numbers for all.
+    """
 
     method: str
-    center: Any
-    spread: Any
+    center: Any = msgspec.UNSET
+    spread: Any = msgspec.UNSET
     aliases: list[str] = []
     statistics: dict[str, Any] = {}
     # What the numbers are of, so that --scaling can tell whether they fit. Release 0.2 did not write these.
     dimensions: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET  # the components' names, where they have such
     relative: tuple[int, ...] | msgspec.UnsetType = msgspec.UNSET  # for an action, those that are relative
+    sources: dict[str, "Scale"] | msgspec.UnsetType = msgspec.UNSET
+    width: int | msgspec.UnsetType = msgspec.UNSET  # to which those are filled with zeros, if they are
+    number: int | msgspec.UnsetType = msgspec.UNSET  # a source's own, as batches have it
 
     def __post_init__(self) -> None:
+        if self.sources:
+            return
         center, spread = self.arrays()
         if center.shape != spread.shape or not (np.isfinite(center) & np.isfinite(spread) & (spread > 0)).all():
             raise ValueError("center and spread must be finite and of one shape, and the spread above 0")
 
     def arrays(self) -> tuple[Array, Array]:
         return np.array(self.center, np.float64), np.array(self.spread, np.float64)
+
+    @property
+    def by_source(self) -> dict[str, "Scale"]:
+        """As `EpisodeSet.robots` has them."""
+        return self.sources or {"": self}
 
 
 @dataclass(frozen=True)
@@ -86,24 +99,47 @@ class Scaling:
     def __contains__(self, name: str) -> bool:
         return self._find(name) is not None
 
-    def apply(self, name: str, values: Values) -> Values:
-        """(values - center) / spread, as in the batches."""
-        floats, center, spread = self._operands(name, values)
-        return cast(Values, _like(floats, (floats - center) / spread))
+    def apply(self, name: str, values: Values, source: Any = None) -> Values:
+        """(values - center) / spread, as in the batches. A padded mix needs the `source`, and pads the result."""
+        floats, center, spread = self._operands(name, values, source)
+        scaled, width = _like(floats, (floats - center) / spread), self._scale(name).width
+        if not width:
+            return cast(Values, scaled)
+        shape = *scaled.shape[:-1], width
+        padded = np.zeros(shape, scaled.dtype) if isinstance(scaled, np.ndarray) else scaled.new_zeros(shape)
+        padded[..., : scaled.shape[-1]] = scaled
+        return cast(Values, padded)
 
-    def undo(self, name: str, values: Values) -> Values:
-        """values * spread + center."""
-        floats, center, spread = self._operands(name, values)
+    def undo(self, name: str, values: Values, source: Any = None) -> Values:
+        """values * spread + center. A padded mix needs the `source`, by name or number, and gives that one's width."""
+        floats, center, spread = self._operands(name, values, source)
         return cast(Values, _like(floats, floats * spread + center))
 
     def _find(self, name: str) -> Scale | None:
         return self.columns.get(name) or next((one for one in self.columns.values() if name in one.aliases), None)
 
-    def _operands(self, name: str, values: Any) -> tuple[Any, Any, Any]:
+    def _scale(self, name: str) -> Scale:
         if (scale := self._find(name)) is None:
             known = (known for column, one in self.columns.items() for known in (column, *one.aliases))
             raise OptionError(f"{name!r} is not scaled. The scaled names are: {listing(known, 100)}.")
-        center, spread = scale.arrays()
+        return scale
+
+    def _of_source(self, name: str, source: Any) -> Scale:
+        if not (scale := self._scale(name)).sources:
+            return scale
+        wanted = source.item() if hasattr(source, "item") and np.shape(source) == () else source
+        for own, found in scale.by_source.items():
+            if isinstance(wanted, str | int) and wanted in (own, found.number):
+                return found
+        raise OptionError(
+            f"Each source has its own scaling of {name!r}. Give source= one of: "
+            f"{listing(map(repr, scale.by_source), 30)}."
+        )
+
+    def _operands(self, name: str, values: Any, source: Any) -> tuple[Any, Any, Any]:
+        center, spread = self._of_source(name, source).arrays()
+        if tuple(np.shape(values))[-1:] == (self._scale(name).width,):
+            values = (values if hasattr(values, "new_tensor") else np.asarray(values))[..., : len(center)]
         if (shape := tuple(np.shape(values)))[len(shape) - center.ndim :] != center.shape:
             raise OptionError(
                 f"The values have shape {shape}, which must end with the shape of {name!r}, {center.shape}. "
@@ -125,7 +161,7 @@ def _like(values: Any, result: Any) -> Any:
 def _parsed(data: bytes, file: Place) -> dict[str, Scale]:
     try:
         return msgspec.json.decode(data, type=dict[str, Scale])
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, TypeError) as error:
         raise FolderError(f"{file} is not a scaling file, or is damaged ({error}). Copy it again.") from None
 
 

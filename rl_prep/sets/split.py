@@ -75,8 +75,20 @@ class Selection:
 _FILES = (KEPT_FILE, VAL_FILE)
 
 
+def _whole_keys(origins: Array) -> Array:
+    """The same for the pieces of one episode."""
+    return np.asarray(bits(0, origins["part_episode"]) ^ origins["part"] ^ origins["recording"])
+
+
+def with_other_pieces(origins: Array, ids: Array) -> Array:
+    keys = _whole_keys(origins)
+    return np.sort(origins["id"][np.isin(keys, keys[np.isin(origins["id"], ids)])])
+
+
 def held_out(origins: Array, share: float, seed: int) -> Array:
     """The sorted ids of the validation episodes, among those of this table of origins."""
+    if len(whole := origins[np.sort(np.unique(_whole_keys(origins), return_index=True)[1])]) < len(origins):
+        return with_other_pieces(origins, held_out(whole, share, seed))
     if len(origins) < 2:
         raise OptionError("--val needs at least two episodes, and the store has one. Use --val 0, or fetch more.")
     is_recorded = are_recorded(origins)

@@ -33,10 +33,11 @@ from rl_prep.disk.manifest import (
     digest,
     parents_of,
 )
-from rl_prep.disk.specs import MergeSpec, StoreSpec
+from rl_prep.disk.specs import EditSpec, MergeSpec, StoreSpec
 from rl_prep.remote.address import Address, Place
 from rl_prep.remote.connect import read_small
 from rl_prep.remote.service import together
+from rl_prep.sets.edited import edited_set
 from rl_prep.sets.joining import merged_set
 from rl_prep.sets.origins import ORIGINS_FILE, Origins, plain_path
 from rl_prep.sets.split import Selection
@@ -63,6 +64,10 @@ class Store:
         )
 
     @property
+    def edit(self) -> EditSpec | None:
+        return self.folder.manifest.edit if isinstance(self.folder.manifest, StoreManifest) else None
+
+    @property
     def lineage(self) -> list["Store"]:
         """This store and all that it reads, each before its parents, in the order of the episodes."""
         found, waiting = [], [self]
@@ -77,6 +82,8 @@ class Store:
         if not self.pointers:
             return open_set(self.folder, self.spec, self.folder.journal)
         parents = [parent.set for parent in self.parents]
+        if self.edit:
+            return edited_set(self.folder, self.spec, self.edit, parents[0], _columns(self.folder, self.spec))
         if not self.merge:
             columns = {**parents[0].columns, **_columns(self.folder, self.spec)}
             return replace(parents[0], columns=columns, roles=self.spec.roles)
@@ -91,7 +98,11 @@ class Store:
     def origins(self) -> Origins:
         manifest = self.folder.manifest
         if ORIGINS_FILE in manifest.files:
-            names = manifest.sources if isinstance(manifest, CompactManifest) else self.merge and self.merge.sources
+            names = (
+                manifest.sources
+                if isinstance(manifest, CompactManifest)
+                else (made := self.merge or self.edit) and made.sources
+            )
             table = self.folder.array(ORIGINS_FILE)[: self.spec.episodes]
             return Origins(names or [], table, plain_path(self.folder))
         if not self.pointers:
@@ -219,7 +230,9 @@ def open_set(files: ListedFiles, spec: StoreSpec, journal: Journal | None = None
     tables += [journal.table] if journal else []
     episodes = episodes_of(tables[0] if len(tables) == 1 else np.concatenate(tables), spec.alignment)
     cameras = {camera.name: Camera(files, camera, episodes, spec.rows - fetched.rows) for camera in spec.cameras}
-    return EpisodeSet(episodes, spec.rows, _columns(files, spec), cameras, spec.roles, spec.fps, spec.state)
+    return EpisodeSet(
+        episodes, spec.rows, _columns(files, spec), cameras, spec.roles, spec.fps, spec.state, spec.padded
+    )
 
 
 def find_store(folder: Folder) -> Store:

@@ -7,14 +7,16 @@ from math import prod
 import msgspec
 import numpy as np
 
+from rl_prep.core.arrays import Array
+from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.errors import NoRoom, OptionError
 from rl_prep.core.messages import listing, size_text
 from rl_prep.core.progress import note, warn
-from rl_prep.core.streams import BFLOAT16, Stream
-from rl_prep.disk.camera import frame_runs
-from rl_prep.disk.column import write_rows
+from rl_prep.core.streams import Stream
+from rl_prep.disk.column import SMALL_VALUES, column_spec, write_part
 from rl_prep.disk.episode_table import EPISODES_FILE, table_of
 from rl_prep.disk.manifest import CompactManifest
+from rl_prep.disk.runs import BLACK, frame_runs
 from rl_prep.disk.specs import ColumnFile, ColumnSpec
 from rl_prep.disk.workspace import Workspace
 from rl_prep.jobs.engine import Engine
@@ -27,8 +29,6 @@ from rl_prep.shards.decoding import decode_cameras
 from rl_prep.shards.jpeg import bytes_a_frame, fits_jpeg
 from rl_prep.shards.request import Request
 
-_FILE_BYTES, _CHUNK_BYTES = 1 << 30, 16 << 20
-_SMALL_VALUES = 128  # in a row
 _SHRINK = "Use a smaller --resize, fetch fewer episodes, or choose another disk."
 
 
@@ -36,46 +36,35 @@ def _columns(samples: Samples) -> list[Stream]:
     """The small ones are all kept, for other recipes, tests and weights."""
     used = {*samples.needed_columns, *samples.set.roles.values()}
     columns = samples.set.columns.values()
-    return [column for column in columns if column.name in used or prod(column.shape) <= _SMALL_VALUES]
+    return [column for column in columns if column.name in used or prod(column.shape) <= SMALL_VALUES]
 
 
-def _row_bytes(stream: Stream) -> int:
-    return max(prod(stream.shape) * stream.carrier.itemsize, 1)
+def _is_filmed(chosen: EpisodeSet, name: str) -> Array:
+    """For each episode, whether its frames are written. Black ones are not, unless the camera would have no file."""
+    has_frames: Array = chosen.cameras[name].with_frames(chosen.episodes.starts) >= 0
+    has_frames[0] |= not has_frames.any()
+    return has_frames
+
+
+def _frames(chosen: EpisodeSet, name: str) -> int:
+    return int(chosen.episodes.lengths[_is_filmed(chosen, name)].sum())
 
 
 def compact_size(dataset: Dataset, samples: Samples) -> int:
-    streams = [*_columns(samples), *(dataset.set.cameras[name] for name in samples.cameras)]
-    return len(dataset.set.episodes.rows()) * sum(map(_row_bytes, streams))
+    frames = sum(_frames(dataset.set, name) * dataset.set.cameras[name].row_bytes for name in samples.cameras)
+    return frames + len(dataset.set.episodes.rows()) * sum(column.row_bytes for column in _columns(samples))
 
 
 def _write_column(request: Request, name: str, span: range, file: str, space: Workspace) -> ColumnFile:
-    column, rows = request.dataset.set.columns[name], request.rows
-    step = max(_CHUNK_BYTES // (_row_bytes(column) + 32), 1)
-    pieces = (rows.locate(np.arange(start, min(start + step, span.stop)))[1] for start in span[::step])
-    chunks = (column.to_carrier(column.take(piece)) for piece in pieces)
-    return write_rows(space, file, column.carrier, column.shape, len(span), chunks)
+    return write_part(request.dataset.set.columns[name], request.rows, span, file, space)
 
 
 def _write_columns(job: Job, engine: Engine, request: Request, columns: list[Stream]) -> list[ColumnSpec]:
-    specs, tasks, total = [], [], len(request.rows)
+    specs, tasks = [], []
     for number, column in enumerate(columns):
-        padding = column.to_carrier(column.padding[None])
-        spec = ColumnSpec(
-            name=column.name,
-            dtype=BFLOAT16 if column.is_bfloat16 else column.dtype.str,
-            shape=column.shape,
-            filler=column.filler,
-            texts=column.texts,
-            dimensions=column.dimensions,
-            derived=column.derived,
-            padding=job.space.save(f"columns/{number:03d}-padding.npy", padding) if padding.any() else None,
-            files=[],
-        )
+        spec, spans = column_spec(job.space, column, number, len(request.rows))
         specs.append(spec)
-        each = max(_FILE_BYTES // _row_bytes(column), 1)
-        for part, start in enumerate(range(0, total, each)):
-            span, file = range(start, min(start + each, total)), f"columns/{number:03d}-{part:05d}.npy"
-            spec.files.append(ColumnFile(file=file, count=len(span)))
+        for part, (file, span) in enumerate(spans.items()):
             call = partial(_write_column, request, column.name, span, file)
             tasks.append(Task(f"column-{number}-{part}", len(span), call, column.name))
     job.run(engine, "Copying steps", "values", tasks)
@@ -85,12 +74,17 @@ def _write_columns(job: Job, engine: Engine, request: Request, columns: list[Str
 def _jpeg_sizes(request: Request, samples: Samples) -> dict[str, int]:
     """For each camera that JPEG can hold, the bytes that a frame is expected to take."""
     cameras, quality = (request.dataset.set.cameras[name] for name in samples.cameras), request.options.jpeg_quality
-    return {camera.name: bytes_a_frame(camera, request.rows, quality) for camera in cameras if fits_jpeg(camera)}
+    rows = {
+        camera: request.dataset.set.episodes.where(_is_filmed(request.dataset.set, camera.name)).rows()
+        for camera in cameras
+    }
+    return {camera.name: bytes_a_frame(camera, own, quality) for camera, own in rows.items() if fits_jpeg(camera)}
 
 
 def _size_with_jpeg(request: Request, samples: Samples, jpeg_sizes: Mapping[str, int]) -> int:
-    saved = sum(_row_bytes(request.dataset.set.cameras[name]) - size for name, size in jpeg_sizes.items())
-    return compact_size(request.dataset, samples) - saved * len(request.rows)
+    chosen = request.dataset.set
+    saved = sum((chosen.cameras[name].row_bytes - size) * _frames(chosen, name) for name, size in jpeg_sizes.items())
+    return compact_size(request.dataset, samples) - saved
 
 
 def _check_room_for_raw(job: Job, request: Request, samples: Samples) -> None:
@@ -130,12 +124,19 @@ def write_compact(job: Job, engine: Engine, request: Request, batchers: Mapping[
         note("Compact shards have no order of their own. To read them in order, give the Loader shuffle=False.")
     episodes = dataset.set.episodes
     job.space.save(EPISODES_FILE, table_of(episodes, dataset.store.spec.alignment))
-    wanted = frame_runs(episodes.starts, request.rows.ends - episodes.lengths, episodes.lengths)
-    cameras = decode_cameras(job, engine, request, dict.fromkeys(train.cameras, wanted), "", jpeg_sizes)
-    for number, camera in enumerate(cameras):
-        camera.rows = job.space.save(
-            f"frames/{number}/rows.npy", frame_runs(*np.array([[0], [0], [len(request.rows)]]))
+    wanted, tables = {}, []
+    for name in train.cameras:
+        lengths = episodes.lengths * (is_filmed := _is_filmed(dataset.set, name))
+        firsts = np.cumsum(lengths) - lengths
+        wanted[name] = frame_runs(episodes.starts, firsts, lengths)[is_filmed]
+        starts = np.flatnonzero(np.diff(is_filmed, prepend=~is_filmed[0]))
+        rows = (request.rows.ends - episodes.lengths)[starts]
+        tables.append(
+            frame_runs(rows, np.where(is_filmed, firsts, BLACK)[starts], np.diff(rows, append=len(request.rows)))
         )
+    cameras = decode_cameras(job, engine, request, wanted, "", jpeg_sizes)
+    for number, (camera, table) in enumerate(zip(cameras, tables, strict=True)):
+        camera.rows = job.space.save(f"frames/{number}/rows.npy", table)
     store = msgspec.structs.replace(
         dataset.store.spec,
         episodes=len(episodes),
@@ -143,11 +144,13 @@ def write_compact(job: Job, engine: Engine, request: Request, batchers: Mapping[
         columns=_write_columns(job, engine, request, columns),
         cameras=cameras,
         fps=dataset.set.fps,
+        padded={name: own for name, own in dataset.store.spec.padded.items() if name in taken},
     )
     origins = dataset.store.origins
     job.space.save(ORIGINS_FILE, kept := origins.of(episodes.ids))
-    # An older reader would split several parts or recorded episodes otherwise, and measure a given scaling afresh.
-    is_new = len(np.unique(kept["part"])) > 1 or are_recorded(kept).any() or dataset.measures.is_given
+    # An older reader would split parts, pieces or recorded episodes otherwise, and measure a given scaling afresh.
+    has_pieces = len(np.unique(kept["part_episode"])) < len(kept)
+    is_new = len(np.unique(kept["part"])) > 1 or has_pieces or are_recorded(kept).any() or dataset.measures.is_given
     return CompactManifest(
         format_version=max(
             store.format_version,

@@ -9,9 +9,10 @@ import numpy as np
 
 from rl_prep.core.arrays import Array
 from rl_prep.core.progress import track
-from rl_prep.disk.camera import Camera, frame_runs
+from rl_prep.disk.camera import Camera
 from rl_prep.disk.folder import ListedFiles
 from rl_prep.disk.manifest import Listing
+from rl_prep.disk.runs import frame_runs
 from rl_prep.disk.specs import CameraSpec
 from rl_prep.disk.workspace import SCRATCH, replacing
 from rl_prep.jobs.engine import Engine
@@ -41,7 +42,7 @@ def frames_to_decode(dataset: Dataset, makers: Collection[FromSamples]) -> dict[
         for maker in makers:
             for start in range(0, maker.schedule.size, _PLAN_SAMPLES):
                 positions = np.arange(start, min(start + _PLAN_SAMPLES, maker.schedule.size))
-                for read in maker.plan(0, positions).frames.values():
+                for read in maker.plan(0, positions).pictures.values():
                     if read.stream.name in used:
                         rows = read.rows[(read.rows >= 0) & (read.rows < total)]  # a pool's goals lie beyond
                         used[read.stream.name][rows] = True

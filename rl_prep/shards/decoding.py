@@ -1,4 +1,4 @@
-"""Decoding a camera's frames, each once, into uint8 .pt files or JPEG: compact shards, for good or for one job."""
+"""Decoding a camera's frames, each once, into .pt files or JPEG: compact shards, for good or for one job."""
 
 from collections.abc import Collection, Iterator
 from functools import partial
@@ -15,7 +15,7 @@ from rl_prep.core.tasks import tick
 from rl_prep.disk.camera import Camera
 from rl_prep.disk.npy import load_array
 from rl_prep.disk.pixels import fit
-from rl_prep.disk.specs import ArrayFile, CameraSpec, ImagesFile
+from rl_prep.disk.specs import ArrayFile, CameraSpec, DepthCode, ImagesFile
 from rl_prep.disk.tensor_file import write_tensors
 from rl_prep.disk.workspace import SCRATCH, Workspace
 from rl_prep.jobs.engine import Engine
@@ -60,7 +60,7 @@ def _cuts(camera: Camera, runs: Array, most: int) -> Iterator[tuple[int, int]]:
 def _decoded(camera: Camera, rows: Array) -> Iterator[Array]:
     """The frames at their final size, a few at a time, in one buffer."""
     frames = camera.decode(rows)
-    buffer = np.empty((max(1, _WRITE_BYTES // prod(camera.shape)), *camera.shape), np.uint8)
+    buffer = np.empty((max(1, _WRITE_BYTES // camera.row_bytes), *camera.shape), camera.dtype)
     for start in range(0, len(rows), len(buffer)):
         part = buffer[: len(rows) - start]
         for slot in part:
@@ -74,9 +74,12 @@ def _write_raw(
 ) -> ArrayFile:
     camera, runs = request.dataset.set.cameras[name], load_array(space.root / table)
     rows, shape, file = _rows(runs, *span), camera.shape, f"{stem}.pt"
-    with space.create(file, cached=_total(runs) * prod(shape) <= _CACHED_BYTES) as writer:
-        offset = write_tensors(writer, torch.empty((len(rows), *shape), dtype=torch.uint8), _decoded(camera, rows))
-    return ArrayFile(file=file, count=len(rows), offset=offset, shape=shape)
+    with space.create(file, cached=_total(runs) * camera.row_bytes <= _CACHED_BYTES) as writer:
+        template = torch.empty((len(rows), *shape), dtype=torch.float32 if camera.is_depth else torch.uint8)
+        offset = write_tensors(writer, template, _decoded(camera, rows))
+    return ArrayFile(
+        file=file, count=len(rows), offset=offset, shape=shape, depth=DepthCode(1) if camera.is_depth else None
+    )
 
 
 def _write_jpeg(request: Request, name: str, table: str, span: tuple[int, int], stem: str, space: Workspace) -> Encoded:
@@ -107,7 +110,7 @@ def decode_cameras(
             CameraSpec(name=name, channels=camera.channels, sizes=sizes, resized=camera.resized, rows=table, files=[])
         )
         write, shrinking = (_write_jpeg, _JPEG_SHRINKS) if name in as_jpeg else (_write_raw, 1)
-        most = max(1, int(request.options.shard_size) * shrinking // prod(camera.shape))
+        most = max(1, int(request.options.shard_size) * shrinking // camera.row_bytes)
         for part, span in enumerate(_cuts(camera, runs, most)):
             call = partial(write, request, name, table, span, f"{prefix}frames/{number}/shard-{part:05d}")
             tasks[name].append(Task(f"decode-{number}-{part}", span[1] - span[0], call))

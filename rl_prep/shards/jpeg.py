@@ -39,7 +39,7 @@ class Encoded(msgspec.Struct):
 
 
 def fits_jpeg(camera: Camera) -> bool:
-    return camera.channels in (1, 3)
+    return camera.channels in (1, 3) and not camera.is_depth
 
 
 def encode(frame: Array, quality: int) -> bytes:

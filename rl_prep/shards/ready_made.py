@@ -12,6 +12,7 @@ import torch
 from rl_prep.batches.memory import check_fits
 from rl_prep.core.arrays import Array
 from rl_prep.core.messages import count, size_text
+from rl_prep.core.names import SOURCE
 from rl_prep.core.plans import convert
 from rl_prep.core.progress import note, warn
 from rl_prep.core.tasks import tick
@@ -91,7 +92,7 @@ def _tasks(request: Request, split: str, schedule: Schedule, decoded: bool, each
 
 
 def _decoded_bytes(dataset: Dataset, wanted: dict[str, Array]) -> int:
-    return sum(int(runs["count"].sum()) * prod(dataset.set.cameras[name].shape) for name, runs in wanted.items())
+    return sum(int(runs["count"].sum()) * dataset.set.cameras[name].row_bytes for name, runs in wanted.items())
 
 
 def _to_decode_ahead(job: Job, dataset: Dataset, makers: Collection[FromSamples]) -> dict[str, Array]:
@@ -136,9 +137,10 @@ def write_ready_made(job: Job, engine: Engine, request: Request, batchers: Mappi
         tasks = list(_tasks(request, split, maker.schedule, bool(wanted), each))
         shards[split] = msgspec.convert(job.run(engine, f"Writing {split}", "samples", tasks), list[ShardFile])
     kept = train.samples.keep | train.samples.keep_with_action | train.samples.keep_exact
+    kept |= {SOURCE: SOURCE} if dataset.set.padded else {}
     counts = msgspec.convert(msgspec.to_builtins(dataset.store.spec), Counts)
     return ReadyMadeManifest(
-        format_version=dataset.recipe.format_version,
+        format_version=3 if dataset.set.padded else dataset.recipe.format_version,
         source=dataset.store.folder.manifest.source,
         options=request.options.saved(),
         batches=msgspec.structs.replace(request.batches, normalize=request.normalizer.mode),

@@ -6,7 +6,7 @@ from typing import Any
 from uuid import UUID, uuid4
 
 from rl_prep.core.errors import FolderError, OptionError
-from rl_prep.core.options import parse_resize
+from rl_prep.core.options import parse_sizes
 from rl_prep.disk.manifest import BatchSpec, StoreManifest
 from rl_prep.loading.batcher import TorchNormalizer, remembered_cropping
 from rl_prep.remote.address import Place
@@ -26,7 +26,7 @@ def _open(path: Place, options: ShardOptions, contents: str | None) -> Dataset:
 class Request:
     def __init__(self, path: Place, options: ShardOptions, contents: str | None = None) -> None:
         self.options, self._run = options, uuid4()
-        resize = None if options.resize is None else parse_resize(options.resize)
+        resize = None if options.resize is None else parse_sizes(options.resize)
         self.dataset = _open(path, options, contents).resized(resize, options.fit)
         self.rows = self.dataset.set.episodes.rows()
         remembered = self.dataset.batches
@@ -35,7 +35,8 @@ class Request:
             batch_size=options.batch_size or remembered.batch_size,
             normalize=options.normalize or remembered.normalize,
             dtype=options.dtype or remembered.dtype,
-            resize=resize or remembered.resize,
+            resize=None if isinstance(made := resize or remembered.resized_to, dict) else made,
+            sizes=made if isinstance(made, dict) else {},
             fit=options.fit or remembered.fit,
             **asdict(self.cropping),
         )

@@ -12,6 +12,7 @@ from rl_prep.core.arrays import Array
 from rl_prep.core.errors import DataError, OptionError
 from rl_prep.core.messages import listing, shell_word
 from rl_prep.disk import images
+from rl_prep.sources.depth_units import depth_codes
 from rl_prep.sources.episodes import TASK, Source
 from rl_prep.sources.files.errors import reading
 from rl_prep.sources.files.frames import (
@@ -19,6 +20,7 @@ from rl_prep.sources.files.frames import (
     encoded,
     first_value,
     is_camera,
+    is_deep_picture,
     is_depth,
     is_path,
     may_be_float_frames,
@@ -31,7 +33,7 @@ from rl_prep.sources.options import FetchOptions
 from rl_prep.sources.paths import NamedFiles
 from rl_prep.sources.presets import find_preset
 from rl_prep.sources.questions import OWN_EPISODES, Answer, Asked, Question, first_rows
-from rl_prep.sources.roles import KEYS, MARKS, OFFSETS, SEVERAL, find_column, likely_roles, usual_roles
+from rl_prep.sources.roles import KEYS, MARKS, OBSERVED, OFFSETS, VECTORS, find_column, likely_roles, usual_roles
 from rl_prep.sources.survey import Survey
 
 _SAYS_TERMINAL = ("isterminal", "terminated", "termination", "terminations", "nextterminated")
@@ -79,6 +81,7 @@ class _Drafter:
         self.left = survey.left | dict.fromkeys(survey.empty, "it is always empty")
         self.sample = {name: rows for name, rows in survey.rows.items() if name not in self.left}
         self.left.pop(TASK, None)  # of documents that have none
+        self.depths: dict[str, Any] = {}
         self.framed: list[str] = []  # every column of frames, chosen or not
         self.columns: dict[str, Array] = {}  # all others
         self.warnings: list[str] = []
@@ -151,17 +154,34 @@ class _Drafter:
         with reading(file or name):
             return files.path(file).read_bytes() if file and files.sizes.get(file, 0) <= MOST_ROW_BYTES else value
 
+    def _depths(self, firsts: dict[str, Any]) -> dict[str, Any]:
+        """The first picture of each depth camera, or None for a video."""
+        if "depth" in self.mapping.columns:
+            chosen = list(self.mapping.columns["depth"])
+        else:
+            with_role = {name for own in self.mapping.columns.values() for name in own}
+            stated = (name for name in (*self.survey.videos, *firsts) if name in self.source.depths)
+            chosen = [
+                *stated,
+                *(name for name, first in firsts.items() if name not in with_role and is_depth(name, first)),
+            ]
+        return {name: firsts.get(name) for name in chosen}
+
     def choose_cameras(self) -> None:
         options, sample, videos = self.options, self.sample, self.survey.videos
         forced = [self._own_name("frames", name) for name in options.roles.get("frames", ())]
         if self.mapping.format == "zarr":  # whose writers keep 8-bit pictures as floats
             forced += [name for name, rows in sample.items() if are_float_frames(name, rows)]
+        pictures = {name: self._first_picture(name) for name, rows in sample.items() if is_camera(name, rows)}
+        self.depths = self._depths({name: first_value(rows) for name, rows in sample.items()} | pictures)
+        forced += self.depths
         forced += [name for name in sample if _before_next(name, forced)]
-        own = [name for name, rows in sample.items() if name in forced or is_camera(name, rows)]
+        own = [name for name in sample if name in forced or name in pictures]
         self.framed = [*videos, *own]
         self.columns = {name: rows for name, rows in sample.items() if name not in own}
         if options.camera or "frames" in options.roles:
-            self.roles("you", frames=options.cameras_among(self.framed))
+            chosen = [*options.cameras_among(self.framed), *self.mapping.columns.get("depth", ())]
+            self.roles("you", frames=dict.fromkeys(chosen))
             return
         for name, rows in self.columns.items():
             if may_be_float_frames(name, rows) and not _before_next(name, sample):
@@ -169,10 +189,11 @@ class _Drafter:
                 self.warnings.append(
                     f"{name!r} looks like pictures, but holds floats, so it stays a column. For a camera, say {flag}"
                 )
-        depth = [name for name in own if is_depth(self._first_picture(name))]
-        self.left |= dict.fromkeys(depth, "more than 8 bits a pixel, as in a depth map, do not fit RGB")
+        deep = [name for name, first in pictures.items() if name not in self.depths and is_deep_picture(first)]
+        deep += [name for name in self.source.depths if name in self.framed and name not in (*self.depths, *deep)]
+        self.left |= dict.fromkeys(deep, "more than 8 bits a pixel do not fit RGB, and it is not taken for depth")
         twins = self.mapping.columns.get("next", ())
-        chosen = [name for name in self.framed if name not in (*depth, *twins) and not _before_next(name, self.framed)]
+        chosen = [name for name in self.framed if name not in (*deep, *twins) and not _before_next(name, self.framed)]
         self.roles("data", frames=chosen)
 
     def take_usual_names(self) -> None:
@@ -200,7 +221,7 @@ class _Drafter:
         """The column that records each observation's next value."""
         cameras, state = self.mapping.columns["frames"], self.role("state")
         if "next" not in self.mapping.columns and not self.survey.has_last:
-            with_role = {name for role, own in self.mapping.columns.items() for name in own if role not in SEVERAL[:2]}
+            with_role = {name for role, own in self.mapping.columns.items() for name in own if role not in OBSERVED}
             free = [name for name in (*cameras, *self.columns) if name not in with_role]
             found = {own: name for name in self.sample if name not in with_role and (own := _before_next(name, free))}
             found = {own: name for own, name in found.items() if own in cameras or name in self.columns}
@@ -273,7 +294,7 @@ class _Drafter:
                         f"{name!r} does not hold numbers of one shape. Repair it, or choose another with --column."
                     )
                 self.left[name] = "not frames, text or numbers of one shape"
-            elif role and role not in SEVERAL[:4] and prod(rows.shape[1:]) != 1:
+            elif role and role not in VECTORS and prod(rows.shape[1:]) != 1:
                 raise DataError(
                     f"{name!r} has several values a row, so it cannot be the {role}. Say --column {role}=NAME or "
                     f"{role}=none, or name the arrays' leading axes with --axes."
@@ -322,6 +343,10 @@ def draft(source: Source, survey: Survey, options: FetchOptions, shown: Mapping)
     drafter.take_conventions()
     drafter.choose_bounds()
     cameras = mapping.columns["frames"]
+    depths = {name: first for name, first in drafter.depths.items() if name in cameras}
+    if depths:
+        drafter.roles("format" if depths.keys() <= source.depths.keys() else "name", depth=depths)
+    codes, doubts = depth_codes(depths, source.depths, mapping)
     layout = Layout(
         title=drafter.title,
         mapping=mapping,
@@ -329,7 +354,8 @@ def draft(source: Source, survey: Survey, options: FetchOptions, shown: Mapping)
         videos=tuple(name for name in cameras if name in survey.videos),
         twins=twins,
         offsets=survey.offsets,
-        channels=drafter.channels(),
+        channels=drafter.channels() | dict.fromkeys(codes, 1),
+        depths=codes,
     )
     layout = with_joined_state(layout)
     drafter.choose_done(layout)
@@ -342,6 +368,6 @@ def draft(source: Source, survey: Survey, options: FetchOptions, shown: Mapping)
     twinned = [name for name in unused if _before_next(name, cameras)]
     left = drafter.left | dict.fromkeys(twinned, "the last states are not taken from it here")
     is_opencv = drafter.title == "ALOHA" and not mapping.colors
-    packed = [name for name in cameras if is_opencv and encoded(first_value(survey.rows[name]))]
+    packed = [name for name in cameras if is_opencv and name not in codes and encoded(first_value(survey.rows[name]))]
     unchosen = [name for name in unused if name not in left]
-    return Draft(layout, left, unchosen, drafter.warnings, drafter.questions(), packed)
+    return Draft(layout, left, unchosen, drafter.warnings, [*drafter.questions(), *doubts], packed)

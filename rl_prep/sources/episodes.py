@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from rl_prep.core.arrays import Array
+from rl_prep.disk.specs import DepthCode
 from rl_prep.sources.files.arrays import Arrays, Unread
 from rl_prep.sources.mapping import Mapping
 from rl_prep.sources.offsets import Bounds
@@ -110,6 +111,8 @@ class Source:
     filmed: Sequence[str] = ()  # the cameras that have such clips
     texts: dict[str, Sequence[str]] = field(default_factory=dict)  # what a column's numbers stand for
     dimensions: dict[str, Sequence[str]] = field(default_factory=dict)  # the names of a column's components
+    parts_of: dict[str, dict[str, tuple[int, int]]] = field(default_factory=dict)  # and of slices of them
+    depths: dict[str, DepthCode | None] = field(default_factory=dict)  # its depth cameras, with the unit if it says
     extras: str | None = None  # a pattern for the files that the format writes beside its episodes
 
 

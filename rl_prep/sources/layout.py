@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
 
+from rl_prep.disk.specs import DepthCode
 from rl_prep.sources.mapping import Mapping
 from rl_prep.sources.roles import FLAGS, Roles
 
@@ -25,6 +26,7 @@ class Layout:
     joined: dict[str, tuple[str, ...]] = field(default_factory=dict)  # the parts of a state that is several columns
     offsets: tuple[str, ...] = ()  # the arrays that give the bounds within a file
     channels: dict[str, int] = field(default_factory=dict)  # for cameras whose image files are not read as RGB
+    depths: dict[str, DepthCode] = field(default_factory=dict)  # the cameras that are depth
 
     @cached_property
     def roles(self) -> Roles:

@@ -51,6 +51,7 @@ class Mapping(msgspec.Struct, kw_only=True, omit_defaults=True):
     trim_end: Annotated[int, msgspec.Meta(ge=0)] = 0
     colors: Literal["rgb", "bgr"] | None = None
     flip: bool = False
+    depth_scale: Annotated[float, msgspec.Meta(gt=0)] | None = None
     fps: Annotated[float, msgspec.Meta(gt=0)] | None = None
     columns: Roles = {}
     frame_files: dict[str, Names] = {}

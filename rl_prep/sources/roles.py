@@ -24,8 +24,10 @@ KEYS = ("episode", "step", "environment")
 OFFSETS = ("episode_starts", "episode_ends", "episode_lengths")  # these may have a value for each episode
 FLAGS = ("terminal", "truncated", "done")
 MARKS = (*KEYS, *FLAGS, "first", "episode_starts")  # the roles by which rows are cut into episodes
-SEVERAL = ("frames", "state", "next", "action", "episode", *OFFSETS)  # the roles that take several columns
-ROLES = ("frames", "state", "next", *USUAL, *OFFSETS[1:], "invalid")
+OBSERVED = ("frames", "depth", "state")
+VECTORS = (*OBSERVED, "next", "action")  # the roles whose columns may have several values a row
+SEVERAL = (*VECTORS, "episode", *OFFSETS)  # the roles that take several columns
+ROLES = (*OBSERVED, "next", *USUAL, *OFFSETS[1:], "invalid")
 
 Roles = dict[str, tuple[str, ...]]
 

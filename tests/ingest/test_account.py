@@ -60,12 +60,16 @@ def test_a_file_of_bounds_beside_the_steps_is_an_error(tmp_path):
     assert len(everything(store)["index"]) == 4
 
 
-def test_matrices_and_depth_are_columns_whatever_their_first_values(tmp_path):
+def test_matrices_are_columns_and_depth_is_a_camera_whatever_their_first_values(tmp_path):
     depth = np.arange(3, dtype=np.uint16)[:, None, None] * np.full((8, 8), 900, np.uint16)
     arrays = {"state": np.zeros((3, 2)), "camera_intrinsics": np.ones((3, 3, 3), int), "depth_image": depth}
     np.savez(tmp_path / "e.npz", **arrays, camera_k=np.ones((3, 3, 3), np.uint8))
     store = fetch(tmp_path / "e.npz", tmp_path / "store")
-    assert not read_manifest(store).store.cameras
+    assert [camera.name for camera in read_manifest(store).store.cameras] == ["depth_image"]
+    assert np.allclose(everything(store, Windows(context=0))["depth"][:, 0, 0], depth / 1000)
+    with refused(RlPrepError, match="--column depth=none"):
+        everything(store, Windows(keep="depth_image"))
+    store = fetch(tmp_path / "e.npz", tmp_path / "columns", column="depth=none")
     assert np.array_equal(everything(store, Windows(context=0, keep="depth_image"))["depth_image"][:, 0], depth)
 
 

@@ -21,6 +21,7 @@ _NOT_FRAME_WORDS = re.compile("depth|intrinsic|extrinsic|matrix|pose|segment|mas
 _CHANNELS = (1, 3, 4)
 _LARGEST_MATRIX = 16  # values, as in a camera's intrinsics or pose
 _MOST_FRAMES = 256
+_SMALLEST_DEPTH = 5  # a side, which tells it from a camera's matrix
 _SLACK = 1e-3
 
 
@@ -115,12 +116,32 @@ def are_float_frames(name: str, sample: Array) -> bool:
     return bool(named or (np.abs(levels - np.rint(levels)).max() < 1e-3 and not np.isin(sample, (0, 1)).all()))
 
 
-def is_depth(value: Any) -> bool:
+def is_deep_picture(value: Any) -> bool:
     data = encoded(value)
     try:
         return data is not None and images.is_deep(images.header(data)[2])
     except BadFrame:
         return False  # reported with its episode and step when it is copied
+
+
+def is_depth(name: str, first: Any) -> bool:
+    """A picture of more than 8 bits is, unless its name says otherwise. An array of such is if its name says so."""
+    is_named = "depth" in name.lower()
+    if is_deep_picture(first):
+        return is_named or not _NOT_FRAME_WORDS.search(name.lower())
+    is_wide = isinstance(first, np.ndarray) and first.dtype.kind in "iuf" and first.itemsize > 1
+    return is_named and is_wide and len(sides := np.squeeze(first).shape) == 2 and min(sides) >= _SMALLEST_DEPTH
+
+
+def as_depth(value: Any, read: Callable[[str], bytes]) -> bytes | Array:
+    """An image file's bytes, or the source's own numbers [H, W]."""
+    if not isinstance(value, np.ndarray) or value.ndim < 2 or np.ma.is_masked(value):
+        return as_frame(value, read)
+    planes = [value[..., 0]] * (value.shape[-1] == 1) + [value[0]] * (len(value) == 1) if value.ndim == 3 else [value]
+    if not planes or planes[0].ndim != 2 or value.dtype.kind not in "iuf":
+        raise BadFrame(f"it is {value.dtype} of shape {shape_text(value.shape)}, and depth is one number a pixel")
+    images.check_size(*planes[0].shape)
+    return planes[0]
 
 
 def as_frame(value: Any, read: Callable[[str], bytes], white: int = 1) -> bytes | Array:

@@ -14,6 +14,7 @@ from rl_prep.core.options import TableSource
 from rl_prep.sources.files.errors import reading
 from rl_prep.sources.files.kinds import kind_of_content, kind_of_name
 from rl_prep.sources.files.text_options import Remarks, TextOptions
+from rl_prep.sources.roles import usual_roles
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -106,6 +107,10 @@ def number_columns(table: TableSource, wanted: Collection[str]) -> dict[str, Arr
                 return kind(cell)
         return cell if isinstance(cell, int | float) else np.nan
 
+    return {column: np.array(list(map(number, own))) for column, own in _cells(table, wanted).items()}
+
+
+def _cells(table: TableSource, wanted: Collection[str]) -> dict[str, list[Any]]:
     name, cells, rows = table_name(table), dict[str, list[Any]](), 0
     for length, columns in table_batches(table, name, wanted):
         for column in (*cells, *(column for column in columns if column in wanted and column not in cells)):
@@ -115,7 +120,20 @@ def number_columns(table: TableSource, wanted: Collection[str]) -> dict[str, Arr
         rows += length
     if not rows:
         raise DataError(f"There are no rows in {name}, or none of the columns {listing(wanted, 10)}.")
-    return {column: np.array(list(map(number, own))) for column, own in cells.items()}
+    return cells
+
+
+def small_table(table: TableSource, wanted: Collection[str]) -> dict[str, list[Any]]:
+    """The cells of these columns, which it must all have. `episode` may have any of its usual names."""
+    first = next(table_batches(table, table_name(table)), (0, dict[str, Any]()))[1]
+    own = {name: name for name in wanted} | {"episode": usual_roles(first).get("episode", ["episode"])[0]}
+    cells = _cells(table, list(own.values()))
+    if missing := [name for name in wanted if own[name] not in cells]:
+        raise DataError(
+            f"{table_name(table)} has no column {missing[0]!r}. "
+            f"It needs {listing(wanted)}, and has {listing(first, 20)}."
+        )
+    return {name: cells[own[name]] for name in wanted}
 
 
 def whole_table(path: Path, name: str, skip: str = "\0") -> list[dict[str, object]]:

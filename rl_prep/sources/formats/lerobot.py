@@ -171,5 +171,7 @@ def open_source(contents: Contents) -> Source | None:
         filmed=filmed,
         texts={TASK: meta.tasks()},
         dimensions=meta.dimensions(),
+        parts_of=meta.slices(),
+        depths={name: meta.depth_code(name) for name in meta.features if meta.is_depth(name) and name not in unusable},
         extras="",
     )

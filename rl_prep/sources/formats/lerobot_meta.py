@@ -1,18 +1,21 @@
 """LeRobot's metadata, versions 2.0 to 3.0: its episodes, its tasks, and where their files are."""
 
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rl_prep.core.arrays import Json
 from rl_prep.core.errors import DataError
+from rl_prep.disk.specs import DepthCode
 from rl_prep.sources.files.arrays import as_rate
 from rl_prep.sources.files.errors import reading
 from rl_prep.sources.files.tables import whole_table
 from rl_prep.sources.places.base import Files
 
-INFO = "meta/info.json"
+INFO, _MODALITY = "meta/info.json", "meta/modality.json"
+_DEPTH_RANGE, _DEPTH_LEVELS = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5}, 4095
 
 _FIELD = re.compile(r"\{(\w+)(?::(0?\d?d))?\}")
 _MOST_TASKS = 1_000_000
@@ -142,7 +145,37 @@ class Meta:
         """The features' names. They count only where there is one for each component, since some name their axes."""
         return {name: _flat_names(feature.get("names")) for name, feature in self.features.items()}
 
-    def is_depth(self, camera: str) -> bool:
+    def _details(self, camera: str) -> Json:
         feature = self.features.get(camera, {})
-        details = {**(feature.get("info") or {}), **(feature.get("video_info") or {})}
-        return bool(details.get("is_depth_map") or details.get("video.is_depth_map"))
+        return {**(feature.get("video_info") or {}), **(feature.get("info") or {})}
+
+    def is_depth(self, camera: str) -> bool:
+        return bool(self._details(camera).get("is_depth_map") or self._details(camera).get("video.is_depth_map"))
+
+    def has_depth_in_colour(self, camera: str) -> bool:
+        """Older sets put depth through an ordinary codec, from which no distance comes back."""
+        is_deep = self._details(camera).get("video.pix_fmt") == "gray12le"
+        return self.is_depth(camera) and camera in self.videos and not is_deep
+
+    def depth_code(self, camera: str) -> DepthCode | None:
+        """None for pictures whose type alone gives their unit."""
+        details = self._details(camera)
+        if camera not in self.videos:
+            return {"mm": DepthCode(0.001), "m": DepthCode(1)}.get(str(details.get("depth_unit")))
+        with reading(INFO):
+            low, high, shift = (float(details.get(f"video.{name}", usual)) for name, usual in _DEPTH_RANGE.items())
+            if not details.get("video.use_log", True):
+                return DepthCode((high - low) / _DEPTH_LEVELS, low)
+            return DepthCode(math.log((high + shift) / (low + shift)) / _DEPTH_LEVELS, math.log(low + shift), shift)
+
+    def slices(self) -> dict[str, dict[str, tuple[int, int]]]:
+        """GR00T's names for parts of the state and of the action."""
+        found: dict[str, dict[str, tuple[int, int]]] = {}
+        if _MODALITY in self._files.sizes:
+            with self._files.glancing(), reading(_MODALITY):
+                modality = self._files.json(_MODALITY)
+                for kind, usual in (("state", "observation.state"), ("action", "action")):
+                    for name, part in modality.get(kind, {}).items():
+                        column = found.setdefault(part.get("original_key") or usual, {})
+                        column[f"{kind}.{name}"] = int(part["start"]), int(part["end"])
+        return found

@@ -24,7 +24,9 @@ def unusable_cameras(files: Files, meta: Meta, options: FetchOptions) -> list[st
         for name in cameras
         if meta.features[name]["dtype"] == "video" and not video_files(files, meta, name)
     }
-    problems |= {name: "holds depth, not RGB" for name in cameras if meta.is_depth(name)}
+    problems |= {
+        name: "holds depth as 8-bit video, without distances" for name in cameras if meta.has_depth_in_colour(name)
+    }
     chosen = [names.match(asked, cameras) for asked in (*options.roles.get("frames", ()), *options.camera)]
     for name, problem in problems.items():
         if name in chosen:

@@ -3,8 +3,8 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -89,6 +89,13 @@ class Files(ABC):
     def get(self, names: Iterable[str]) -> None:
         """Make sure that these files are on this machine."""
         self.used.update(names)
+
+    @contextmanager
+    def glancing(self) -> Iterator[None]:
+        """What is read meanwhile does not count as used, and so is no part of the fingerprint."""
+        used = self.used.copy()
+        yield
+        self.used = used
 
     def at_tag(self, tag: str) -> "Files":
         """The same source at a version tag, where it has one and the user named no revision."""

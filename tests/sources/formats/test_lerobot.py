@@ -99,7 +99,7 @@ def test_places_are_derived_where_the_episode_table_has_none(tmp_path):
         fetch(source, tmp_path / "other")
 
 
-def test_cameras_without_files_or_with_depth_are_left_out_unless_asked_for(tmp_path, said):
+def test_cameras_without_files_or_with_8_bit_depth_are_left_out_unless_asked_for(tmp_path, said):
     source = write_lerobot(tmp_path / "source", make_episodes(), cameras=("front", "depth"))
     edit_info(
         source,

@@ -141,13 +141,13 @@ def test_time_stamps_are_sorted_as_numbers(source):
     assert shown(fetched(source))[0] == [[0, 0], [0, 1], [0, 2]]
 
 
-def test_bytes_are_kept_depth_is_named_and_damage_too(source, said):
+def test_bytes_are_kept_and_damage_is_named(source):
     for step in range(3):
         save(source / f"run/{step}.jpg", encode(frame(0, step), "JPEG"))
         save(source / f"run/depth_{step}.png", encode(np.full((4, 4), 900, np.uint16)))
     store = fetched(source)
-    assert cameras(store) == ["image"] and "Leaving out depth: more than 8 bits" in said()
-    assert next(store.rglob("*.images")).read_bytes().startswith((source / "run/0.jpg").read_bytes())
+    assert cameras(store) == ["depth", "image"]
+    assert any(file.read_bytes().startswith((source / "run/0.jpg").read_bytes()) for file in store.rglob("*.images"))
     save(source / "run/1.jpg", b"no picture")
     with pytest.raises(RlPrepError, match=r"run/1\.jpg: cannot decode"):
         fetched(source)
@@ -175,6 +175,7 @@ def test_the_hub_gives_only_the_chosen_episodes_and_camera(source, hub):
     store = fetch("lab/set", source.parent / "store", episodes="1-2", max_episodes=1, camera=["a"])
     assert shown(store)[0] == [[1, 0], [1, 1]]
     assert sorted(hub.downloads) == [
+        "episode_0/a/0.png",  # which shows whether the camera is depth
         "episode_0/steps.csv",
         "episode_1/a/0.png",
         "episode_1/a/1.png",

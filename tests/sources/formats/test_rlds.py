@@ -78,7 +78,7 @@ def test_a_set_that_tfds_wrote(tmp_path, said):
         assert texts(store, "episode_metadata.name") == [f"run {e}" for e, _ in rows]
         scores = [np.nan if e == 1 else e + 0.5 for e, _ in rows]
         np.testing.assert_array_equal(column(store, "episode_metadata.score"), scores)
-    assert "observation.depth: more than 8 bits" in said()
+    assert "'observation.depth' is read as millimetres" in said() and batch["depth"].dtype.is_floating_point
 
 
 @pytest.mark.parametrize("codes", [[0, 1, 0], [104, 300, 0], [104, 255, 0]])
@@ -278,12 +278,12 @@ def test_the_features_of_early_versions_are_read(tmp_path):
     oracle.check(everything(fetch(source, tmp_path / "store"), Transitions()), oracle.transitions(episodes, None))
 
 
-def test_depth_and_empty_pictures_are_no_cameras(tmp_path, said):
+def test_float_and_empty_pictures_are_no_cameras(tmp_path, said):
     depth = encode(np.ones((4, 4), np.float32).view(np.uint8).reshape(4, 4, 4))
     lists = {"steps/observation/depth": [depth] * 3, "steps/observation/wrist": [b""] * 3}
     store = fetched(tmp_path, episodes_with(lists), {"steps/observation/depth": image("float32", 1)})
     assert list(stored(store).cameras) == ["observation.image"]
-    assert "observation.depth: more than 8 bits" in said()
+    assert "observation.depth: pictures of float32 are not read" in said()
     assert "observation.wrist: empty" in said()
 
 

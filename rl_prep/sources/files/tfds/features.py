@@ -53,8 +53,8 @@ class Feature:
         """Why it cannot be a column or a camera."""
         if self.kind not in ("numbers", "text", "image"):
             return f"a feature of the kind {self.kind!r} is not read"
-        if self.kind == "image" and self.dtype != "uint8":
-            return "more than 8 bits a pixel, as in a depth map, do not fit RGB"
+        if self.kind == "image" and self.dtype not in ("uint8", "uint16"):
+            return f"pictures of {self.dtype} are not read"
         if self.kind == "image":
             return None if self.stepwise and self.entries == 1 else "not one picture for each step"
         if self.kind == "text":

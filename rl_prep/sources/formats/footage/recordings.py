@@ -148,9 +148,9 @@ def open_source(contents: Contents) -> Source | None:
         return None
     if contents.kind and options.roles.get("frames") == ():
         return None
-    footage, used = Footage(contents, frames), files.used.copy()
-    recordings = _recordings(footage, mapping)
-    files.used = used  # a file that was only looked at still has to be accounted for
+    footage = Footage(contents, frames)
+    with files.glancing():  # a file that was only looked at still has to be accounted for
+        recordings = _recordings(footage, mapping)
     if not recordings:
         return None
     every = list(dict.fromkeys(camera for own in recordings for camera in own.films))
