@@ -11,6 +11,8 @@ CRITIC ?= data/critic
 CHUNKS ?= data/chunks
 DERIVED ?= data/derived
 MERGED ?= data/merged
+EDITED ?= data/edited
+PAIRS ?= data/pairs
 SHARDS ?= data/shards
 
 # A value is text, which neither make nor the shell may read as code. make expands what the command line set as it
@@ -40,15 +42,15 @@ COMMON = $(call switch,overwrite,OVERWRITE) $(MORE)
 LATEST = $(if $(value FROM),FROM,$(shell test -f $(call text,CRITIC)/manifest.json && echo CRITIC || echo STORE))
 
 .DEFAULT_GOAL := help
-.PHONY: help install demo test test-floors test-lerobot lint fetch derive merge critic chunks shard inspect clean bench bench-scale \
-	examples example-world-model example-latents example-critic example-better-policy example-policy example-goals \
+.PHONY: help install demo test test-floors test-lerobot lint fetch derive edit merge critic pairs chunks shard inspect \
+	push clean bench bench-scale examples example-world-model example-latents example-critic example-better-policy example-policy example-goals \
 	example-record example-collect
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-20s %s\n", $$1, $$2}' Makefile
-	@echo "critic and chunks also take VAL, VAL_EPISODES, SEED, SCALING, EPISODES, EXCLUDE, WHERE and ROWS."
+	@echo "critic, pairs and chunks also take VAL, VAL_EPISODES, SEED, SCALING, EPISODES, EXCLUDE, WHERE and ROWS."
 	@echo "The targets that write also take OVERWRITE=1, and ARGS=\"...\" for any other option."
-	@echo "STORES, SCALE and RENAME are lists. Put a backslash before a space that is part of an item."
+	@echo "STORES, SCALE, RENAME, SELECT, DROP and REGION are lists. Put a backslash before a space that is part of an item."
 
 install: $(INSTALLED) ## Create .venv with the pinned development versions
 
@@ -117,6 +119,10 @@ critic: install ## Build a critic set [STORE CRITIC TARGET WHEN THRESHOLD LABELS
 		$(call flag,context,CONTEXT) $(call flag,stride,STRIDE) $(call flag,success,SUCCESS) \
 		$(call switch,redraw,REDRAW) $(BUILD) $(COMMON)
 
+pairs: install ## Build preference pairs [STORE PAIRS LENGTH SIZE MARGIN]
+	$(RL_PREP) build-pairs $(call text,STORE) -o $(call text,PAIRS) $(call flag,length,LENGTH) $(call flag,size,SIZE) \
+		$(call flag,margin,MARGIN) $(BUILD) $(COMMON)
+
 chunks: install ## Build action chunks [STORE CHUNKS HORIZON HISTORY START RELATIVE ANGLES KEYS SCALE]
 	$(RL_PREP) build-chunks $(call text,STORE) -o $(call text,CHUNKS) $(call flag,horizon,HORIZON) $(call flag,history,HISTORY) \
 		$(call flag,start,START) $(call flag,relative,RELATIVE) $(call flag,angles,ANGLES) $(call flag,keys,KEYS) \
@@ -128,9 +134,15 @@ derive: install ## NAME=stream, and MODEL, FUNCTION or TABLE [STORE DERIVED OBS 
 		$(call flag,context,CONTEXT) $(call flag,resize,RESIZE) $(call flag,dtype,DTYPE) \
 		$(call flag,device,DEVICE) $(call flag,role,ROLE) $(call flag,alignment,ALIGNMENT) $(COMMON)
 
-merge: install ## STORES="data/a data/b" [MERGED RENAME]
+edit: install ## Clean a store [STORE EDITED TRIM_IDLE=1 SPANS CUT FPS DELTA TASKS SELECT DROP RENAME REGION]
+	$(RL_PREP) edit $(call text,STORE) -o $(call text,EDITED) $(call switch,trim-idle,TRIM_IDLE) $(call flag,spans,SPANS) \
+		$(call flag,cut,CUT) $(call flag,fps,FPS) $(call flag,delta,DELTA) $(call flag,tasks,TASKS) \
+		$(call each,--select,SELECT) $(call each,--drop,DROP) $(call each,--rename,RENAME) $(call each,--region,REGION) $(COMMON)
+
+merge: install ## STORES="data/a data/b" [MERGED RENAME DROP PAD=1 PAD_TO MIX_RATES=1]
 	@test -n $(call text,STORES) || { echo 'Name the stores: make merge STORES="data/a data/b".'; exit 2; }
-	$(RL_PREP) merge $(call each,,STORES) -o $(call text,MERGED) $(call each,--rename,RENAME) $(COMMON)
+	$(RL_PREP) merge $(call each,,STORES) -o $(call text,MERGED) $(call each,--rename,RENAME) $(call each,--drop,DROP) \
+		$(call switch,pad,PAD) $(call flag,pad-to,PAD_TO) $(call switch,mix-rates,MIX_RATES) $(COMMON)
 
 inspect: install ## Audit the critic set, or else the store [FROM]
 	$(RL_PREP) inspect $(call text,$(LATEST)) $(MORE)
@@ -139,6 +151,10 @@ shard: install ## Shard the critic set, or else the store [FROM SHARDS RESIZE BA
 	$(RL_PREP) shard $(call text,$(LATEST)) -o $(call text,SHARDS) $(call flag,resize,RESIZE) $(call flag,batch-size,BATCH_SIZE) \
 		$(call flag,normalize,NORMALIZE) $(call flag,dtype,DTYPE) $(call flag,seed,SEED) \
 		$(call switch,compact,COMPACT) $(COMMON)
+
+push: install ## Upload the critic set, or else the store: TO=s3://bucket/name [FROM]
+	@test -n $(call text,TO) || { echo "Name the address: make push TO=hf://owner/name, or a bucket's."; exit 2; }
+	$(RL_PREP) push $(call text,$(LATEST)) $(call text,TO) $(COMMON)
 
 examples: example-world-model example-latents example-critic example-better-policy example-policy example-goals example-record example-collect ## Run every example
 

@@ -203,6 +203,13 @@ run(200)
 """
 
 
+def compare_loading(label, work, paths, recipe, count):
+    setup = LOAD.format(recipe=recipe)
+    rounds = [[measure(work, path, f"run({count})", setup)[0] for path in paths] for _ in range(REPEATS)]
+    one, merged = (256 * count / statistics.median(runs) for runs in zip(*rounds, strict=True))
+    print(f"| {label} | {one:,.0f} | {merged:,.0f} | {merged / one:.2f} |", flush=True)
+
+
 def merging(work):
     import rl_prep
 
@@ -219,12 +226,49 @@ def merging(work):
     paths = [whole, rl_prep.merge(parts, work / "merged")]
     print("\n| Batches of 256 | Samples/s, one store | A merge of 100 | Ratio |\n|---|--:|--:|--:|")
     for recipe, count in (("Windows(context=0)", 1000), ("Transitions(obs='state')", 8000)):
-        rounds = [
-            [measure(work, path, f"run({count})", LOAD.format(recipe=recipe))[0] for path in paths]
-            for _ in range(REPEATS)
+        compare_loading(recipe, work, paths, recipe, count)
+
+
+def editing(work):
+    import rl_prep
+
+    sources = [work / "million.npz", work / "ten-million.npz"]
+    for source, rows in zip(sources, (10**6, 10**7), strict=True):
+        inputs.write_states(source, rows)
+    stores = [rl_prep.fetch(source, source.with_suffix(""), fps=30) for source in sources]
+    heading("1M steps", "10M")
+    compare("edit --trim-idle", work, stores, "edit(path, out, trim_idle=True)")
+    compare("edit --trim-idle --fps 20", work, stores, "edit(path, out, trim_idle=True, fps=20, delta='none')")
+
+
+def mixing(work):
+    """Four robots, each at half its rate, against a store that was fetched with the rows and widths of their mix."""
+    import rl_prep
+
+    rng, parts, plain = np.random.default_rng(0), [], []
+    for number, width in enumerate((7, 14, 24, 32)):
+        episodes = [
+            {
+                "image": rng.integers(0, 256, (1001, 64, 64, 3), np.uint8),
+                "state": rng.random((1001, width), np.float32),
+                "action": rng.random((1000, width), np.float32),
+            }
+            for _ in range(20)
         ]
-        one, merged = (256 * count / statistics.median(runs) for runs in zip(*rounds, strict=True))
-        print(f"| {recipe} | {one:,.0f} | {merged:,.0f} | {merged / one:.2f} |")
+        store = rl_prep.fetch(episodes, work / f"robot-{number}", fps=30)
+        parts.append(rl_prep.edit(store, work / f"edited-{number}", trim_idle=True, fps=15, delta="none"))
+        for own in episodes:
+            padded = {name: np.pad(own[name][::2], ((0, 0), (0, 32 - width))) for name in ("state", "action")}
+            plain.append(padded | {"image": own["image"][::2].copy()})
+    paths = [rl_prep.fetch(plain, work / "plain"), rl_prep.merge(parts, work / "mix", pad=True)]
+    print("\n| Batches of 256 | Samples/s, one store | Edited and padded | Ratio |\n|---|--:|--:|--:|")
+    scale = "scale={'state': 'standard', 'action': 'standard'}"
+    for label, recipe, count in (
+        ("Chunks of 16 with a frame, scaled", f"Chunks(horizon=16, obs=['image', 'state'], {scale})", 600),
+        ("Windows of 4 frames", "Windows(context=3)", 200),
+        ("Transitions of states, scaled", f"Transitions(obs='state', {scale})", 4000),
+    ):
+        compare_loading(label, work, paths, recipe, count)
 
 
 def days(work):
@@ -247,7 +291,7 @@ def days(work):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (frames, rlds, steps, tables, merging, days, recording)}
+    parts = {part.__name__: part for part in (frames, rlds, steps, tables, merging, editing, mixing, days, recording)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append")
     (ROOT / "out").mkdir(exist_ok=True)

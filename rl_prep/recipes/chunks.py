@@ -314,21 +314,19 @@ class ChunkSamples(Samples):
 
     def unscaled_values(self, name: str, source: str = "") -> Iterator[Array]:
         """A relative action counts once for each real slot that holds it, since its value differs in each."""
-        return (
-            self._relative_actions(source)
-            if self._relative and name == self.action
-            else super().unscaled_values(name, source)
-        )
+        number = self.set.columns[names.SOURCE].texts.index(source) if source else 0
+        if self._relative and name == self.action and number in self._relative:
+            return self._relative_actions(number)
+        return super().unscaled_values(name, source)
 
-    def _relative_actions(self, source: str) -> Iterator[Array]:
+    def _relative_actions(self, source: int) -> Iterator[Array]:
         values, ranges = self.recipe.horizon * prod(self.set.columns[self.action].shape), self.ranges
-        if source:
-            number = self.set.columns[names.SOURCE].texts.index(source)
-            ranges, width = ranges.only(self.sources == number), self.set.padded[self.action][number].width
+        if owns := self.set.padded.get(self.action):
+            ranges = ranges.only(self.sources == source)
         for episodes, rows in ranges.chunks(max(_PART_VALUES // values, 1)):
             actions, valid = self.chunk(episodes, rows)
             if valid.any():
-                yield actions.unscaled()[valid][:, :width] if source else actions.unscaled()[valid]
+                yield actions.unscaled()[valid][:, : owns[source].width] if owns else actions.unscaled()[valid]
 
     def showcase(self, count: int, seed: int) -> dict[str, Array]:
         """The first two show the padding at each end of an episode."""

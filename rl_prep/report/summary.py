@@ -55,7 +55,7 @@ def _histograms(dataset: Dataset, train: EpisodeSet, columns: Json) -> Json:
     found = {
         f"{role}s": column_histogram(train, name, columns[name])
         for role, name in train.roles.items()
-        if role != "terminal"
+        if role != "terminal" and name not in train.padded
     }
     if names := dataset.recipe.label_names:
         labels = dataset.natural_samples("train").table(["labels"])["labels"]

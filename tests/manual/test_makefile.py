@@ -25,6 +25,9 @@ BUILD = "VAL VAL_EPISODES SEED SCALING EPISODES EXCLUDE WHERE ROWS"
 TARGETS = {
     "fetch": ("fetch", "DATASET", "STORE", "REVISION CONFIG SPLIT SUBDIR EPISODES MAX_EPISODES CAMERA ALIGNMENT"),
     "critic": ("build-critic", "STORE", "CRITIC", f"TARGET WHEN THRESHOLD LABELS SIZE CONTEXT STRIDE SUCCESS {BUILD}"),
+    "pairs": ("build-pairs", "STORE", "PAIRS", f"LENGTH SIZE MARGIN {BUILD}"),
+    "edit": ("edit", "STORE", "EDITED", "SPANS CUT FPS DELTA TASKS"),
+    "merge": ("merge", "STORES", "MERGED", "PAD_TO"),
     "chunks": ("build-chunks", "STORE", "CHUNKS", f"HORIZON HISTORY START RELATIVE ANGLES KEYS {BUILD}"),
     "derive": (
         "derive",
@@ -60,7 +63,7 @@ def make(tmp_path):
     return run
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", [name for name in TARGETS if name != "merge"])  # whose input is a list
 def test_every_value_arrives_unchanged(target, make):
     command, source, out, flags = TARGETS[target]
     for text in AWKWARD:
@@ -86,6 +89,14 @@ def test_the_items_of_a_list_arrive_unchanged(make):
     renames, scales = ([word for item in items for word in (name, item)] for name in ("--rename", "--scale"))
     assert make("merge", STORES=listed, MERGED=items[0], RENAME=listed) == ["merge", *items, "-o", items[0], *renames]
     assert make("chunks", SCALE=listed)[4:] == scales
+    assert make("edit", RENAME=listed)[4:] == renames
+
+
+def test_editing_padding_and_pushing(make):
+    flags = ["--trim-idle", "--select", "a=b[1:2],c", "--drop", "d", "--region", "e=0:1,2:3"]
+    assert make("edit", TRIM_IDLE=1, SELECT="a=b[1:2],c", DROP="d", REGION="e=0:1,2:3")[4:] == flags
+    assert make("merge", STORES="a b", PAD=1, PAD_TO=32, MIX_RATES=1)[5:] == ["--pad", "--pad-to", "32", "--mix-rates"]
+    assert make("push", FROM=AWKWARD[0], TO=AWKWARD[1]) == ["push", *AWKWARD[:2]]
 
 
 @pytest.mark.parametrize("target", [*TARGETS, "merge", "inspect", "test", "test-floors", "bench", "bench-scale"])
