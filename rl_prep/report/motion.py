@@ -89,7 +89,8 @@ def _are_targets(chosen: EpisodeSet, action: Usual, state: Usual | None) -> Arra
     rows = chosen.episodes.rows(fillers=False)
     some = rows.locate(np.arange(0, len(rows), len(rows) // _SAMPLED + 1))[1]
     both = np.hstack([own.column.take(some).reshape(len(some), -1) for own in (action, state)])
-    fits = np.corrcoef(both[np.isfinite(both).all(1)].T)[: len(action.spans), len(action.spans) :]
+    ranks = [np.sort(own).searchsorted(own) for own in both.T]  # which a jump in one episode hardly changes
+    fits = np.atleast_2d(np.corrcoef(ranks))[: len(action.spans), len(action.spans) :]
     return np.asarray((np.abs(fits) > _FOLLOWS).any(1))
 
 
@@ -165,7 +166,7 @@ def _idle(chosen: EpisodeSet, moving: tuple[Array, Array], action: Usual | None)
         ids = episodes.ids[is_idle].tolist()
         what = repr(chosen.state) if chosen.state else "The picture"
         message = (
-            f"{what} rests in {count(len(ids), 'episode')}: for {before[is_idle].sum():,} rows at the starts, "
+            f"{what} rests in {count(len(ids), 'episode')}: for {count(before[is_idle].sum(), 'row')} at the starts, "
             f"and {after[is_idle].sum():,} at the ends."
         )
         places, lengths = np.flatnonzero(is_idle).tolist(), episodes.lengths

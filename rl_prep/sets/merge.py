@@ -23,7 +23,8 @@ from rl_prep.disk.folder import Folder
 from rl_prep.disk.manifest import MANIFEST, Parent, StoreManifest, array_digest, digest, read_manifest
 from rl_prep.disk.specs import Earlier, LeftOut, MergeSpec, Origin, StoreSpec
 from rl_prep.jobs.job import check_output, settle, start_job
-from rl_prep.sets.joining import Matching, common_rate, merged_set
+from rl_prep.sets.joining import common_rate, merged_set
+from rl_prep.sets.matching import Matching
 from rl_prep.sets.origins import ORIGINS_FILE, Origins, copies, episode_keys
 from rl_prep.sets.split import Selection
 from rl_prep.sets.store import Store, find_store, open_parent, opened, parent_path

@@ -56,6 +56,16 @@ def test_a_linked_store_and_a_folder_as_it_lies_at_an_address(buckets):
         assert read_off(batch["pixel_values"][:, 0]) == [[0, 0], [0, 1], [0, 2], [1, 0], [1, 1]]
 
 
+MIXES = torch.load(FOLDER / "mixes/expected.pt", weights_only=True)
+
+
+@pytest.mark.parametrize("name", sorted(MIXES))
+def test_edits_padded_mixes_and_depth(name):
+    run("verify", path := FOLDER / "mixes" / name)
+    run("inspect", path)
+    assert_hold(Loader(path, 32, seed=5, dtype="uint8"), MIXES[name])
+
+
 CRITICS = torch.load(FOLDER / "critics/expected.pt", weights_only=True)
 
 

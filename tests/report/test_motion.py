@@ -12,18 +12,18 @@ ROWS = 150
 
 
 def episode(rng):
-    time = np.arange(ROWS)[:, None, None]
-    targets = np.sin(time * rng.uniform(0.02, 0.25, (3, 4)) + rng.uniform(0, 6, (3, 4))).mean(-1)
-    state = np.vstack([targets[:1], targets[:-1]]) + rng.normal(0, 1e-4, targets.shape)
+    pushes = rng.normal(0, 1, (3, ROWS + 48))
+    path = (
+        np.stack([np.convolve(np.convolve(own, np.ones(40), "valid"), np.ones(10), "valid") for own in pushes], 1) / 150
+    )
+    gripper = np.arange(ROWS) // rng.integers(25, 60) % 2
+    turn = (np.arange(ROWS) / 20 + rng.uniform(0, 6)) % (2 * np.pi) - np.pi
+    action = np.c_[path, gripper, turn]
+    state = np.vstack([action[:1], action[:-1]]) + rng.normal(0, 1e-4, action.shape) * [1, 1, 1, 0, 1]
     lines, columns = np.mgrid[-1:1:24j, -1:1:24j]
     blob = np.exp(-6 * ((lines - state[:, 0, None, None]) ** 2 + (columns - state[:, 1, None, None]) ** 2))
-    gripper = (np.arange(ROWS)[:, None] // rng.integers(25, 60) % 2).astype(float)
-    turn = (np.arange(ROWS)[:, None] / 20 + rng.uniform(0, 6)) % (2 * np.pi) - np.pi
-    return {
-        "image": (30 + 200 * blob[..., None].repeat(3, -1)).astype(np.uint8),
-        "state": np.hstack([state, gripper, turn]),
-        "action": np.hstack([targets, gripper, turn]),
-    }
+    image = 30 + 200 * blob[..., None] + rng.normal(0, 2, (ROWS, 24, 24, 3))
+    return {"image": image.astype(np.uint8), "state": state, "action": action}
 
 
 def idle(before, after):
