@@ -4,6 +4,7 @@ Everything goes by states and the steps between them, so the result does not dep
 third of the rate, the states 10 11 12 13 14 become 10 13 14, whose steps stand for three and for one.
 """
 
+import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -24,6 +25,7 @@ from rl_prep.sets.idle import moving_rows
 from rl_prep.sets.joining import SAME_RATE
 from rl_prep.sources.files.tables import small_table, table_name
 
+_EXPONENT = re.compile(r"[0-9](\.[0-9]+)?[eE]\+[0-9]+")  # as np.savetxt writes, and a column of ids keeps as text
 _HALF = 0.5 + 1e-9  # a tick between two rows takes the later, however its time was rounded
 
 
@@ -39,6 +41,7 @@ def places_of(episodes: Episodes, ids: Array, where: str) -> Array:
 
 
 def whole_numbers(cells: list[object], name: str, where: str) -> Array:
+    cells = [float(cell) if isinstance(cell, str) and _EXPONENT.fullmatch(cell) else cell for cell in cells]
     for line, cell in enumerate(cells, 1):
         if isinstance(cell, bool) or not isinstance(cell, int | float) or cell % 1 or abs(cell) >= 2**63:
             raise DataError(f"In {where}, {name} is {cell!r} in row {line}. Give a whole number there.")

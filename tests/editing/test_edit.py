@@ -67,7 +67,12 @@ def test_a_third_of_the_rate(delta, action, make, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "table", ["episode,start,stop\n0,2,4\n0,0,2\n", "\ufeffepisode_index;start;stop\r\n0;0;2\r\n0;2;4"]
+    "table",
+    [
+        "episode,start,stop\n0.00e+00,2.00e+00,4.00e+00\n0.00e+00,0.00e+00,2.00e+00\n",
+        "episode,start,stop\n0,2,4\n0,0,2\n",
+        "\ufeffepisode_index;start;stop\r\n0;0;2\r\n0;2;4",
+    ],
 )
 def test_spans_are_episodes_whose_cut_ends_are_time_outs(table, make, tmp_path):
     (spans := tmp_path / "spans.csv").write_text(table, "utf-8")
@@ -106,6 +111,12 @@ def test_the_names_of_modality_json_select(tmp_path):
         for own, name in ((old, "observation.state"), (new, "state"))
     )
     assert torch.equal(new, old.flip(-1))
+
+
+def test_a_broken_modality_json_costs_only_its_names(tmp_path, said):
+    source = write_lerobot(tmp_path / "source", make_episodes())
+    (source / "meta/modality.json").write_text('{"state": {"who": {"start": 0,}}}')
+    assert inspect(fetch(source, tmp_path / "store"))["episodes"] == 6 and "Cannot read meta/modality.json" in said()
 
 
 def test_tasks_and_regions(arm, tmp_path):

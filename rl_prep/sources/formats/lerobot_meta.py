@@ -8,6 +8,7 @@ from typing import Any
 
 from rl_prep.core.arrays import Json
 from rl_prep.core.errors import DataError
+from rl_prep.core.progress import warn
 from rl_prep.disk.specs import DepthCode
 from rl_prep.sources.files.arrays import as_rate
 from rl_prep.sources.files.errors import reading
@@ -171,11 +172,16 @@ class Meta:
     def slices(self) -> dict[str, dict[str, tuple[int, int]]]:
         """GR00T's names for parts of the state and of the action."""
         found: dict[str, dict[str, tuple[int, int]]] = {}
-        if _MODALITY in self._files.sizes:
+        if _MODALITY not in self._files.sizes:
+            return found
+        try:
             with self._files.glancing(), reading(_MODALITY):
                 modality = self._files.json(_MODALITY)
                 for kind, usual in (("state", "observation.state"), ("action", "action")):
                     for name, part in modality.get(kind, {}).items():
                         column = found.setdefault(part.get("original_key") or usual, {})
                         column[f"{kind}.{name}"] = int(part["start"]), int(part["end"])
+        except DataError as error:
+            warn(f"Going on without the names of parts, which only `edit --select` uses. {error.args[0]}")
+            return {}
         return found
