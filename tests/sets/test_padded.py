@@ -3,7 +3,18 @@
 import numpy as np
 import pytest
 import torch
-from episodes import assert_resumes_on_other_ranks, assert_same, everything, frame, read_off, refused, run
+from episodes import (
+    as_lists,
+    assert_resumes_on_other_ranks,
+    assert_same,
+    everything,
+    frame,
+    make_episodes,
+    read_off,
+    refused,
+    run,
+)
+from writers import write_lerobot
 
 from rl_prep import (
     Chunks,
@@ -17,10 +28,12 @@ from rl_prep import (
     Transitions,
     Windows,
     build,
+    derive,
     edit,
     fetch,
     inspect,
     merge,
+    push,
 )
 
 # Each one's size of the action and of the state, its unit, and its cameras.
@@ -153,3 +166,44 @@ def test_inspect_looks_at_each_robot_by_itself(mix):
     found = {name: (own["columns"]["action"]["shape"], own["cameras"]) for name, own in report["sources"].items()}
     assert found == {name: ([robot[0]], list(robot[3])) for name, robot in ROBOTS.items()}
     assert "Dimensions of action in hand" in run("inspect", mix).output
+
+
+@pytest.fixture(scope="module")
+def filmed_mix(tmp_path_factory):
+    """Edited video with a region, beside depth and beside no camera at all."""
+    folder, episodes = tmp_path_factory.mktemp("filmed"), make_episodes((9, 12, 7))
+    video = fetch(write_lerobot(folder / "source", episodes), folder / "video")
+    video = edit(video, folder / "edited", fps=15, cut="1:4:6", region="front=0:32,:")
+    deep = {"front": episodes[0].frames, "depth": np.arange(2.0, 12)[:, None, None] * np.ones((16, 32))}
+    numbers = {"state": np.ones((10, 5)), "action": np.arange(9), "reward": np.ones(9)}
+    others = [
+        fetch([own], folder / name, fps=15)
+        for name, own in (("deep", deep | numbers), ("blind", numbers | {"action": np.ones(9, int)}))
+    ]
+    return merge([video, *others], folder / "mix", pad=True)
+
+
+def by_index(loader):
+    return {
+        index: [batch[key][at] for key in batch]
+        for batch in as_lists(loader)
+        for at, index in enumerate(batch["index"])
+    }
+
+
+@pytest.mark.parametrize("options", [{"cache": 0}, {}, {"order": "blocks", "pool": "20kB"}])
+def test_every_way_to_load_gives_the_same_from_disk_and_from_a_bucket(options, filmed_mix, buckets):
+    dataset = EpisodeDataset(filmed_mix, resize=(4, 8), dtype="uint8")
+    expected = by_index([dataset[:]])
+    for path in (filmed_mix, push(filmed_mix, "s3://lab/mix")):
+        assert by_index(Loader(path, 5, resize=(4, 8), dtype="uint8", **options)) == expected
+
+
+def test_a_function_can_derive_from_a_mix(filmed_mix, tmp_path):
+    def farthest(batch):
+        return batch["depth"].amax((1, 2, 3, 4))
+
+    derived = derive(filmed_mix, tmp_path / "derived", name="far", function=farthest, resize=(4, 8))
+    batch = everything(derived, Windows(0, obs="far"))
+    assert batch["observations"].flatten()[batch["source"] == 1].tolist() == list(range(2, 12))
+    assert not batch["observations"][batch["source"] != 1].any() and "observation_mask" in batch
