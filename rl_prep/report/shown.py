@@ -41,7 +41,7 @@ class Shown:
 
 def _shown(recipe: Recipe, frame_keys: list[str], groups: dict[str, list[Sample]]) -> Shown:
     """Depth becomes a grey frame. What a mix says of a sample's source is not drawn."""
-    first = next(sample for samples in groups.values() for sample in samples)
+    first = {key: np.asarray(part) for key, part in next(own[0] for own in groups.values() if own).items()}
     depths = [key for key, part in first.items() if "depth" in key and part.ndim > 2 and part.dtype == np.float32]
     masks = [key for key, part in first.items() if part.dtype == bool and _MIX_KEY.match(key)]
     hidden = {SOURCE, *masks} if SOURCE in first else set()
