@@ -62,6 +62,10 @@ class Episodes:
         real = (shifted >= self.action_starts[episodes]) & (shifted < self.action_stops[episodes])
         return np.where(real & (rows >= 0), shifted, PADDING)
 
+    def holding(self, rows: Array) -> Array:
+        """The place of each row's episode. A row that was left out gets the next one's."""
+        return self.stops.searchsorted(rows, side="right")
+
     def place(self, row: int) -> str:
-        episode = int(self.stops.searchsorted(row, side="right"))
+        episode = int(self.holding(np.asarray(row)))
         return f"episode {self.ids[episode]}, step {row - self.origins[episode]}"

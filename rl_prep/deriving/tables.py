@@ -139,7 +139,7 @@ class _Table:
         """Whether each row must have a value. A reward is not needed where there is no action to earn it."""
         if not self._side:
             return np.ones(len(rows), bool)
-        own = self.episodes.stops.searchsorted(rows, side="right")
+        own = self.episodes.holding(rows)
         return np.asarray(self.episodes.action_rows(own, rows, self._side) != PADDING)
 
     def pieces(self) -> Iterator[tuple[Array, Array]]:

@@ -138,7 +138,7 @@ def with_tasks(chosen: EpisodeSet, table: TableSource) -> EpisodeSet:
     new[places_of(episodes, ids, where)] = [codes[str(task)] for task in tasks]
 
     def values(rows: Array) -> Array:
-        own = new.take(episodes.stops.searchsorted(rows, side="right"))
+        own = new.take(episodes.holding(rows))
         return np.where(own >= 0, own, old.take(rows).ravel() if old else 0)
 
     column = whole_column(name, values, old.shape if old else ())

@@ -99,13 +99,9 @@ def _regions(chosen: EpisodeSet, given: Mapping[str, Any]) -> dict[str, Region]:
 def _with_origins(chosen: EpisodeSet, has_pieces: bool) -> EpisodeSet:
     """A column that an earlier edit or a merge has added stays, so it leads back to the very first store."""
     episodes = chosen.episodes
-
-    def owners(rows: Array) -> Array:
-        return episodes.stops.searchsorted(rows, side="right")
-
-    added = {SOURCE_STEP: whole_column(SOURCE_STEP, lambda rows: rows - episodes.starts.take(owners(rows)))}
+    added = {SOURCE_STEP: whole_column(SOURCE_STEP, lambda rows: rows - episodes.starts.take(episodes.holding(rows)))}
     if has_pieces:
-        added[SOURCE_EPISODE] = whole_column(SOURCE_EPISODE, lambda rows: episodes.ids.take(owners(rows)))
+        added[SOURCE_EPISODE] = whole_column(SOURCE_EPISODE, lambda rows: episodes.ids.take(episodes.holding(rows)))
     return replace(
         chosen, columns={**chosen.columns, **{name: own for name, own in added.items() if name not in chosen.streams}}
     )

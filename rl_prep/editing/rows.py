@@ -100,7 +100,7 @@ def _without(episodes: Episodes, cuts: Array) -> Episodes:
     ids, firsts, lasts = cuts.T
     _, firsts, lasts = _checked_spans(episodes, ids, firsts, lasts, "--cut")
     starts, stops = np.sort(np.append(episodes.starts, lasts)), np.sort(np.append(episodes.stops, firsts))
-    places = episodes.stops.searchsorted(starts, side="right").clip(max=len(episodes) - 1)
+    places = episodes.holding(starts).clip(max=len(episodes) - 1)
     stays = (stops - starts > 1) | (stops - starts == episodes.lengths[places])  # a lone row has no step
     return _pieces(episodes, places[stays], starts[stays], stops[stays])
 

@@ -208,7 +208,7 @@ def write_frames(
     first_frames[order] = np.cumsum(rows.lengths[order]) - rows.lengths[order]
     is_next, addresses = np.divmod(rows.addresses[order], rows.next_base)
     units = scratch.unit_starts.searchsorted(addresses, side="right") - 1
-    places = episodes.stops.searchsorted(first_rows[order], side="right")
+    places = episodes.holding(first_rows[order])
     wanted = np.empty(len(order), _WANTED)
     wanted["offset"], wanted["length"] = addresses - scratch.unit_starts[units], rows.lengths[order]
     wanted["episode"], wanted["step"] = episodes.ids[places], first_rows[order] - episodes.starts[places]

@@ -175,7 +175,7 @@ def _by_rows(
     """Where each row came with its video and its frame."""
     numbers, frames = scratch.numbers(camera, rows.addresses, (2,)).astype(np.int64).T
     starts, episodes = np.cumsum(rows.lengths) - rows.lengths, rows.episodes
-    ids = episodes.ids[episodes.stops.searchsorted(starts, side="right")].tolist()
+    ids = episodes.ids[episodes.holding(starts)].tolist()
     videos = dict(zip(numbers.tolist(), ids, strict=True))
     copies = _copies(job, engine, reading, camera, {reading.source.videos[own]: id for own, id in videos.items()}, key)
     offsets = dict(zip(videos, np.cumsum([0, *(copy.file.count for copy in copies)]).tolist(), strict=False))

@@ -79,7 +79,7 @@ class Blocks:
         length = max(_ROWS_A_SHARED_ROW * (reach.length - 1), _FEWEST_ROWS)
         videos = [camera for name in samples.cameras if "video" in (camera := samples.set.cameras[name]).kinds]
         cuts = min([_cuts(episodes, video, length) for video in videos] or [_cuts(episodes, None, length)], key=len)
-        places = episodes.stops.searchsorted(cuts, side="right")
+        places = episodes.holding(cuts)
         # It is the first sample's context that begins at the key frame. Otherwise it would need the group before.
         later = np.minimum(cuts + reach.before, episodes.stops.take(places))
         cuts = np.where(cuts == episodes.starts.take(places), cuts, later)

@@ -142,7 +142,7 @@ def _turns_shown(episodes: EpisodeSet, column: Stream, dimensions: list[int]) ->
     largest, bounds = np.zeros(len(dimensions)), episodes.episodes
     for rows, part in column_chunks(episodes, column.name):
         values = part[:, dimensions].astype(np.float64)
-        is_step = np.diff(bounds.stops.searchsorted(rows, side="right")) == 0
+        is_step = np.diff(bounds.holding(rows)) == 0
         with np.errstate(invalid="ignore"):
             steps = _finite(np.abs(np.diff(values, axis=0)))[is_step]
         is_short, is_leap = steps < turns / 4, steps > 3 * turns / 4

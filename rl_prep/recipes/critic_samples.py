@@ -172,7 +172,7 @@ class CriticSamples(Samples):
         if not (self._drawn and draws.epoch):
             return self.own_rows(index)
         rows = self._fixed["rows"].take(self._drawn(draws.seed, draws.epoch).take(index))
-        return self.episodes.stops.searchsorted(rows, side="right"), rows
+        return self.episodes.holding(rows), rows
 
     def own_labels(self, index: Array, rows: Array) -> Array:
         places = self._fixed["rows"].searchsorted(rows) if self._drawn else index

@@ -148,7 +148,7 @@ class Numbering:
         """For a recipe that tests its rows itself."""
         parsed = [RowTest(self.set, text) for text in tests]
         parts = (rows.take(part) for part in self._parts(len(rows), (test.name for test in parsed)))
-        return self._passed(parsed, ((self.episodes.stops.searchsorted(part, "right"), part) for part in parts))
+        return self._passed(parsed, ((self.episodes.holding(part), part) for part in parts))
 
     def passing(self, tests: Sequence[str]) -> Self:
         if not tests:
@@ -178,6 +178,6 @@ class Numbering:
         return table
 
     def _is_no_filler(self, rows: Array) -> Array:
-        episodes = self.episodes.stops.searchsorted(rows, side="right")
+        episodes = self.episodes.holding(rows)
         starts, stops = self.episodes.action_starts[episodes], self.episodes.action_stops[episodes]
         return np.asarray((rows >= starts) & (rows < stops))

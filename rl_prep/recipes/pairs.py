@@ -206,7 +206,7 @@ class DrawnPairs(PairSamples):
         worse = drawn - self._pairs.take(better - 1)  # the lowest window is never the better
         ranks = np.where(chances.below(2, "order")[:, None], np.stack([worse, better], 1), np.stack([better, worse], 1))
         rows = self._ranked.take(ranks)
-        return self.episodes.stops.searchsorted(rows, side="right"), rows
+        return self.episodes.holding(rows), rows
 
     def own_labels(self, index: Array, rows: Array) -> Array:
         return np.asarray(self._sums.take(rows[:, 1]) > self._sums.take(rows[:, 0]), np.float32)

@@ -40,7 +40,7 @@ def _search(chosen: EpisodeSet, name: str, test: Callable[[Array], Array]) -> tu
         if len(places := np.flatnonzero(passed.any(1))):
             first = first if total else (int(rows[places[0]]), int(passed[places[0]].argmax()))
             total += int(passed.sum())
-            hit[chosen.episodes.stops.searchsorted(rows[places], "right")] = True
+            hit[chosen.episodes.holding(rows[places])] = True
     return total, chosen.episodes.ids[hit].tolist(), *first
 
 

@@ -50,7 +50,7 @@ def _within(fixed: Mapping[str, Array], episodes: Episodes) -> Mapping[str, Arra
     """Those of the fixed samples that are in the episodes."""
     if not fixed:
         return fixed
-    inside = episodes.starts.searchsorted(fixed["rows"], "right") > episodes.stops.searchsorted(fixed["rows"], "right")
+    inside = episodes.starts.searchsorted(fixed["rows"], "right") > episodes.holding(fixed["rows"])
     return {name: array[inside] for name, array in fixed.items()}
 
 
@@ -59,7 +59,7 @@ def _packed(fixed: dict[str, Array], episodes: Episodes) -> dict[str, Array]:
     if not fixed:
         return fixed
     gaps = episodes.stops - np.cumsum(episodes.lengths)
-    return fixed | {"rows": fixed["rows"] - gaps[episodes.stops.searchsorted(fixed["rows"], "right")]}
+    return fixed | {"rows": fixed["rows"] - gaps[episodes.holding(fixed["rows"])]}
 
 
 @dataclass(frozen=True)
@@ -208,7 +208,7 @@ class Dataset:
         if found:
             places = listing(f"{name!r}, first at {episodes.place(int(rows[0]))}" for name, rows in found.items())
             rows = np.concatenate(list(found.values()))
-            ids = np.unique(episodes.ids[episodes.stops.searchsorted(rows, side="right")])
+            ids = np.unique(episodes.ids[episodes.holding(rows)])
             remedy = f"Build without those episodes, by adding --exclude {ids_text(ids)}"
             if len(ids) == len(episodes):
                 remedy = "Every episode has some, so repair the source, or choose other columns with --obs."

@@ -86,9 +86,7 @@ class _Steps(Stream):
         self._episodes = episodes
 
     def read(self, rows: Array, out: Array) -> None:
-        out[...] = np.where(
-            rows < 0, 0, rows - self._episodes.starts[self._episodes.stops.searchsorted(rows, side="right")]
-        )
+        out[...] = np.where(rows < 0, 0, rows - self._episodes.starts[self._episodes.holding(rows)])
 
 
 class _Padded(Chain):

@@ -146,7 +146,7 @@ class Jumps:
         return self._between(self._episodes.stops[before] - 1, self._episodes.starts[after])
 
     def _ids_at(self, rows: Array) -> list[int]:
-        ids: list[int] = np.unique(self._episodes.ids[self._episodes.stops.searchsorted(rows, "right")]).tolist()
+        ids: list[int] = np.unique(self._episodes.ids[self._episodes.holding(rows)]).tolist()
         return ids
 
     def _around(self, column: Stream, row: int) -> list[str]:
@@ -184,7 +184,7 @@ class Jumps:
             return
         (rows, inside), episodes = self._first_rows, self._episodes
         rows = rows[:-1][inside][: _MOST_VALUES // sum(prod(state.shape) for state in self._states) + 1]
-        counts = rows + 1 - episodes.starts[episodes.stops.searchsorted(rows, "right")]
+        counts = rows + 1 - episodes.starts[episodes.holding(rows)]
         jumps = self._between(rows, rows + 1)
         largest = counts[np.argsort(-jumps)[:_FEW_STEPS]]
         for limit in np.unique(np.gcd.outer(largest, largest)).tolist():
