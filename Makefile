@@ -94,7 +94,7 @@ test-floors: .venv-floors/.installed ## Run the video, Hub and bucket tests on t
 
 .venv-lerobot/.installed: pyproject.toml
 	$(call text,LEROBOT_PYTHON) -m venv .venv-lerobot
-	.venv-lerobot/bin/pip install --quiet --editable ".[dev]" "lerobot[dataset]==0.7.1"
+	.venv-lerobot/bin/pip install --quiet --editable ".[dev]" "lerobot[training,diffusion,pusht]==0.7.1"
 	.venv-lerobot/bin/pip check
 	touch $@
 

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from rl_prep.core.errors import RlPrepError
     from rl_prep.deriving.derive import derive
     from rl_prep.editing.edit import edit
+    from rl_prep.exporting.export import export
     from rl_prep.ingest.fetch import fetch
     from rl_prep.loading.augment import drop_context, noise_negatives
     from rl_prep.loading.augment_cameras import color_jitter, drop_camera
@@ -57,6 +58,7 @@ __all__ = [
     "drop_camera",
     "drop_context",
     "edit",
+    "export",
     "fetch",
     "inspect",
     "merge",
@@ -89,6 +91,7 @@ _MODULES = {
     "drop_camera": "loading.augment_cameras",
     "drop_context": "loading.augment",
     "edit": "editing.edit",
+    "export": "exporting.export",
     "fetch": "ingest.fetch",
     "inspect": "report.summary",
     "merge": "sets.merge",

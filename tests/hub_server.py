@@ -162,7 +162,7 @@ class _Handler(BaseHTTPRequestHandler):
             if url.query != f"Signature={self.server.signature}":
                 return self._send(403)
             return self._file(self.server.uploaded[url.path[5:]], {}, fault)
-        if self.command in ("POST", "PUT") or "/xet-write-token/" in url.path:
+        if self.command in ("POST", "PUT", "DELETE") or "/xet-write-token/" in url.path:
             return self._write(unquote(url.path), body, fault)
         if url.path.startswith("/xet/"):
             return self._xet(*url.path.split("/")[2:], fault=fault)
@@ -194,7 +194,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(302, headers=headers | {"Location": signed, "X-Linked-Size": len(data)})
         return self._file(data, headers, fault)
 
-    do_HEAD = do_POST = do_PUT = do_GET
+    do_HEAD = do_DELETE = do_POST = do_PUT = do_GET
 
     def _file(self, data, headers, fault):
         data = _spoiled(data) if fault == "corrupt" else data[:-1] if fault == "short" else data
@@ -235,6 +235,15 @@ class _Handler(BaseHTTPRequestHandler):
                 return self._commit(
                     f"{owner}/{name}", revision, [json.loads(line) for line in body.splitlines()], fault
                 )
+            case ["api", "datasets", owner, name, "tag", tag] if self.command == "DELETE":
+                found = server.repos[f"{owner}/{name}"].pop(tag, None)
+                return self._json({}) if found else self._send(404, headers={"X-Error-Code": "RevisionNotFound"})
+            case ["api", "datasets", owner, name, "tag", revision]:
+                revisions, tag = server.repos[f"{owner}/{name}"], json.loads(body)["tag"]
+                if tag in revisions:
+                    return self._send(409)
+                revisions[tag] = revisions[revision]
+                return self._json({})
             case ["datasets", _, _, "info", "lfs", "objects", "batch"]:
                 wanted = json.loads(body)["objects"]
                 return self._json(

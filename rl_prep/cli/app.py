@@ -24,6 +24,7 @@ from rl_prep.deriving.options import DeriveOptions
 from rl_prep.disk.folder import Folder
 from rl_prep.disk.manifest import read_manifest
 from rl_prep.editing.options import EditOptions
+from rl_prep.exporting.options import ExportOptions
 from rl_prep.recipes.base import Recipe
 from rl_prep.recipes.registry import RECIPES
 from rl_prep.remote.address import Place, as_place
@@ -146,6 +147,15 @@ def _push(
     _done(rl_prep.push(folder, url, public=public, overwrite=overwrite))
 
 
+def _export(
+    path: Annotated[Any, typer.Argument(parser=place, help="A store, a dataset or compact shards.")],
+    out: Out,
+    **options: Any,
+) -> None:
+    """Write the episodes as a LeRobot data set, or as Parquet."""
+    _done(rl_prep.export(path, out, **options))
+
+
 def _derive(
     store: Annotated[Path, typer.Argument(parser=path, help="The store to add a stream to.")], out: Out, **options: Any
 ) -> None:
@@ -226,6 +236,7 @@ for _name, _recipe in RECIPES.items():
     _example = f"data/store -o data/{_name} {_recipe.example}"
     add_command(app, f"build-{_name}", _builder(_recipe), _example, _recipe, Choice, Holdout, help=_recipe.purpose)
 add_command(app, "shard", _shard, "data/windows -o data/shards --resize 64x64 --batch-size 32", ShardOptions)
+add_command(app, "export", _export, "data/store -o data/for-lerobot --format lerobot", ExportOptions)
 add_command(app, "push", _push, "data/shards hf://datasets/owner/name")
 add_command(app, "inspect", _inspect, "data/store")
 add_command(app, "preview", _preview, "data/windows -o windows.png")

@@ -10,7 +10,7 @@ from rl_prep.cli.views import show_keys, show_splits
 from rl_prep.core.arrays import Array, Json
 from rl_prep.core.ids import ids_text
 from rl_prep.core.messages import count, listing, printable, shape_text, size_text
-from rl_prep.disk.manifest import Manifest, ReadyMadeManifest, StoreManifest
+from rl_prep.disk.manifest import ExportManifest, Manifest, ReadyMadeManifest, StoreManifest
 from rl_prep.remote.address import Place
 
 _BAR, _MOST_COLUMNS, _MOST_DIMENSIONS, _MOST_RANGES = 30, 12, 20, 20
@@ -156,7 +156,7 @@ def show_inspection(path: Place, manifest: Manifest, summary: Json) -> None:
     say_wrapped(f"{source.name} ({source.format}){commit}", "source: ", "bold")
     say(f"{summary['episodes']:,}, with {count(summary['rows'], 'row')}", "episodes: ", "bold")
     say(summary["alignment"], "alignment: ", "bold")
-    if not isinstance(manifest, StoreManifest):
+    if not isinstance(manifest, StoreManifest | ExportManifest):
         options = [f"{name}={value}" for name, value in manifest.selection.options.items() if value not in (None, [])]
         say_wrapped(f"{manifest.selection.recipe} ({listing(options, 20)})", "recipe: ", "bold")
         show_splits(manifest.selection)

@@ -2,7 +2,15 @@
 
 from rl_prep.cli.terminal import out, say, say_table, say_wrapped
 from rl_prep.core.messages import count, listing, shell_path, size_text
-from rl_prep.disk.manifest import CompactManifest, KeySpec, Manifest, ReadyMadeManifest, SamplesSpec, StoreManifest
+from rl_prep.disk.manifest import (
+    CompactManifest,
+    ExportManifest,
+    KeySpec,
+    Manifest,
+    ReadyMadeManifest,
+    SamplesSpec,
+    StoreManifest,
+)
 from rl_prep.recipes.cards import Table
 from rl_prep.recipes.registry import RECIPES
 from rl_prep.remote.address import Address, Place
@@ -27,8 +35,22 @@ def show_keys(keys: dict[str, KeySpec]) -> None:
     say_table(("key", "dtype", "shape"), rows, 3)
 
 
+def _show_export(path: Place, manifest: ExportManifest, size: str) -> None:
+    from rl_prep.sharing.export_card import field_rows, usage
+
+    say_table(("column", "dtype", "shape", "from"), field_rows(manifest), 4)
+    for split, counts in manifest.splits.items():
+        say(f"{count(counts.rows, 'row')} from {count(counts.episodes, 'episode')}", f"{split}: ", "bold")
+    say(f"{path} holds {manifest.title}: {size}.", "Done: ", "bold green")
+    if command := usage(manifest, path):
+        say(command, "Next: ", "bold")
+
+
 def show_written(path: Place, manifest: Manifest, files: int, size: int) -> None:
     """The closing summary of a writing command, with the next one to run."""
+    if isinstance(manifest, ExportManifest):
+        _show_export(path, manifest, f"{size_text(size)} in {count(files, 'file')}")
+        return
     kind, folder, counts = manifest.kind, shell_path(path), ""
     if isinstance(manifest, StoreManifest | CompactManifest):
         counts = f"{count(manifest.store.episodes, 'episode')}, {count(manifest.store.rows, 'row')}, "

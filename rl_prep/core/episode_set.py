@@ -47,7 +47,15 @@ class EpisodeSet:
     @cached_property
     def task(self) -> Stream | None:
         """The column that stands for the task's text."""
-        named = (self.columns.get(name) for name in ("task_index", "task"))
+        return self._text_among("task_index", "task")
+
+    @cached_property
+    def subtask(self) -> Stream | None:
+        """And the one for the part of the task that a row belongs to."""
+        return self._text_among("subtask", "subtask_index")
+
+    def _text_among(self, *usual: str) -> Stream | None:
+        named = map(self.columns.get, usual)
         return next((column for column in named if column and column.texts and column.shape in ((), (1,))), None)
 
     @cached_property

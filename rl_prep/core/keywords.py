@@ -3,7 +3,9 @@
 import re
 from collections.abc import Collection
 
-_KEPT = r"""^ .*|`[^`]*`|(?<!\w)'[^']*'|"[^"]*"|\brl-prep (?:fetch|build-\w+|derive|merge|shard|inspect) \S+ -.*"""
+_KEPT = (
+    r"""^ .*|`[^`]*`|(?<!\w)'[^']*'|"[^"]*"|\brl-prep (?:fetch|build-\w+|derive|merge|shard|export|inspect) \S+ -.*"""
+)
 _WORD = r"""'[^']*'|"[^"]*"|[^\s()]*[^\s().,;:]"""
 _FLAG = re.compile(rf"{_KEPT}|(?<![\w/.-])--(?P<name>[a-z]+(?:-[a-z]+)*)\b(?![=/-]|\.\w)(?: (?!--)(?P<word>{_WORD}))?")
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")

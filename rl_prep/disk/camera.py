@@ -216,6 +216,12 @@ class Camera(Stream):
                     "episode (--exclude). `rl-prep verify` tells whether the store itself was damaged."
                 ) from None
 
+    def stored(self, rows: Array) -> Iterator[tuple[Frames | None, slice, Array]]:
+        """Each run of rows in one file, and their places there. A file that shows them changed is None."""
+        is_unresized = self.sizes == [self.shape[1:]]
+        for file, run, places in self._stretches(rows):
+            yield file if is_unresized and file and file.is_shown_as_stored else None, run, places
+
     def cheap_starts(self, rows: Array) -> Array:
         """For each row, whether decoding can begin there without decoding the frames of rows before it again."""
         cheap = np.ones(len(rows), bool)

@@ -62,7 +62,7 @@ class Decoder:
             frame = _reach(self._frames, wanted) if goes_on and number < self._stop else None
             if frame is None and (frame := self._seek(stamps, wanted, keys, None if goes_on else last)) is None:
                 raise BadFrame(f"frame {number} of the video is damaged, or is decoded after one that is")
-            pixels = _numbers(frame) if is_depth else _to_rgb(frame, self._converter)
+            pixels = _numbers(frame) if is_depth else to_rgb(frame, self._converter)
         self.coming, self.is_sound = number + 1, True
         return pixels
 
@@ -166,7 +166,7 @@ def _numbers(frame: av.VideoFrame) -> Array:
     return np.array(lines[:, : frame.width, None])
 
 
-def _to_rgb(frame: av.VideoFrame, converter: VideoReformatter) -> Array:
+def to_rgb(frame: av.VideoFrame, converter: VideoReformatter) -> Array:
     """Convert with the matrix and the range that the frame is tagged with."""
     if _AV_FOLLOWS_TAGS:
         return converter.reformat(frame, format="rgb24", threads=1).to_ndarray()

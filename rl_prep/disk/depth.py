@@ -16,6 +16,13 @@ def in_metres(stored: Array, code: DepthCode) -> Array:
     return np.where((stored > 0) & np.isfinite(metres), metres, METRES.type(0))[:, :, None]
 
 
+def as_stored(metres: Array, code: DepthCode) -> Array:
+    """The numbers [H, W] from which `in_metres` gave this frame."""
+    values = metres[:, :, 0].astype(np.float64)
+    values = values if code.shift is None else np.log(np.where(values > 0, values, 1) + code.shift)
+    return np.where(metres[:, :, 0] > 0, np.rint((values - code.offset) / code.scale), 0).astype(np.uint16)
+
+
 def as_grey(metres: Array) -> Array:
     """uint8 levels for looking at, which are lighter where it is nearer, and black where there is no reading."""
     return np.where(metres > 0, np.clip(150 - 50 * np.log(np.maximum(metres, 1e-3)), 10, 255), 0).astype(np.uint8)

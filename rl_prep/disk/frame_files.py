@@ -80,6 +80,11 @@ class Frames(ABC):
             frames = (frame[top:bottom, left:right] for frame in frames)
         return frames
 
+    @property
+    def is_shown_as_stored(self) -> bool:
+        is_turned = isinstance(self.spec, VideoFile) and self.spec.orientation != 1
+        return not (self.spec.flipped or self.spec.bgr or self.region or is_turned)
+
     def within(self, region: Region) -> "Frames":
         file, (top, _, left, _) = copy(self), self.region or (0, 0, 0, 0)
         file.region = region[0] + top, region[1] + top, region[2] + left, region[3] + left
@@ -132,13 +137,16 @@ class Images(Frames):
             start_reading(bounds)
         return bounds[places], bounds[places + 1]
 
+    def encoded(self, places: Array) -> list[memoryview]:
+        if (pictures := self._downloaded(places)) is not None:
+            return pictures
+        data, (starts, stops) = self.data.data, self.extents(places)  # a memoryview is quicker to slice
+        return [data[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+
     def decode(self, places: Array, channels: int) -> Iterator[Array]:
-        if (pictures := self._downloaded(places)) is None:
-            data, (starts, stops) = self.data.data, self.extents(places)  # a memoryview is quicker to slice
-            pictures = [data[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
         if depth := self.spec.depth:
-            return (in_metres(images.decode_deep(picture), depth) for picture in pictures)
-        return (images.decode(picture, channels) for picture in pictures)
+            return (in_metres(images.decode_deep(picture), depth) for picture in self.encoded(places))
+        return (images.decode(picture, channels) for picture in self.encoded(places))
 
 
 def write_bounds(writer: Writer, bounds: Sequence[int]) -> None:
@@ -158,26 +166,26 @@ class Video(Frames):
         """Also what opening it reads: all but the frames, and the first few of those."""
         if not (self.remote and self.spec.extents):
             return None
-        last = np.append(self._keys[1:], self.spec.count).take(self.groups(places)) - 1
+        last = np.append(self.keys[1:], self.spec.count).take(self.groups(places)) - 1
         starts, stops = self.extents(places)[0], self.extents(np.minimum(places + _REORDERED, last))[1]
         first, end = self.extents(np.array([0, self.spec.count - 1]))[1].tolist()
         remember(self.remote.cover(0, first) + self.remote.cover(end))
         return self.remote.reserve(np.maximum(starts - _FRAMING_BYTES, 0), np.minimum(stops, self.remote.size))
 
     @property
-    def _index(self) -> Array:
+    def index(self) -> Array:
         from rl_prep.disk.video import INDEX
 
         return Extent(self.folder, self.spec.index, self.spec.count).array(INDEX, ())
 
     @cached_property
-    def _keys(self) -> Array:
+    def keys(self) -> Array:
         from rl_prep.disk.video import key_frames
 
-        return key_frames(self._index).astype(np.int32)
+        return key_frames(self.index).astype(np.int32)
 
     def groups(self, places: Array) -> Array:
-        return self._keys.searchsorted(places.astype(np.int32), side="right") - 1
+        return self.keys.searchsorted(places.astype(np.int32), side="right") - 1
 
     def extents(self, places: Array) -> tuple[Array, Array]:
         if self.spec.extents is None:
@@ -189,11 +197,11 @@ class Video(Frames):
         """The orientation is the manifest's, not the file's: an older store states the size of unturned frames."""
         from rl_prep.disk.decoder_pool import borrowed
 
-        stamps, wanted = self._index["pts"], list(zip(self.groups(places).tolist(), places.tolist(), strict=True))
+        stamps, wanted = self.index["pts"], list(zip(self.groups(places).tolist(), places.tolist(), strict=True))
         lasts, depth = dict(wanted), self.spec.depth
         with borrowed(self.folder, self.folder.file(self.spec.file), int(places[0])) as decoder:
             for group, place in wanted:
-                frame = decoder.frame(stamps, place, self._keys[: group + 1], max(place, lasts[group]), bool(depth))
+                frame = decoder.frame(stamps, place, self.keys[: group + 1], max(place, lasts[group]), bool(depth))
                 yield upright(in_metres(frame[:, :, 0], depth) if depth else frame, self.spec.orientation)
 
 

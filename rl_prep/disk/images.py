@@ -1,13 +1,16 @@
-"""Encoded images: recognising, measuring and decoding them."""
+"""Encoded images: recognising, measuring, decoding and encoding them."""
 
 import io
 import warnings
+from collections.abc import Sequence
 
+import msgspec
 import numpy as np
 import simplejpeg
 from PIL import Image
 
 from rl_prep.core.arrays import Array
+from rl_prep.core.messages import count
 
 MOST_PIXELS = 8192 * 8192
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
@@ -21,6 +24,25 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
 
 class BadFrame(Exception):
     """Says what is wrong with a frame. The caller knows which frame it is."""
+
+
+class Loss(msgspec.Struct):
+    """What a codec changed, over the frames that were decoded again. Errors are in levels, from 0 to 255."""
+
+    frames: int = 0
+    mean_errors: float = 0  # summed over those frames
+    largest: int = 0
+
+    def add(self, frame: Array, decoded: Array) -> None:
+        errors = np.maximum(frame, decoded) - np.minimum(frame, decoded)
+        self.frames, self.mean_errors = self.frames + 1, self.mean_errors + int(errors.sum()) / errors.size
+        self.largest = max(self.largest, int(errors.max()))
+
+
+def describe_loss(losses: Sequence[Loss]) -> str:
+    frames = sum(loss.frames for loss in losses)
+    mean, largest = sum(loss.mean_errors for loss in losses) / frames, max(loss.largest for loss in losses)
+    return f"On {count(frames, 'frame')}, the error is {mean:.2f} levels of 255 on average, and at most {largest}."
 
 
 def is_image(head: bytes) -> bool:
@@ -74,6 +96,29 @@ def measure(data: bytes, is_depth: bool = False) -> tuple[int, int]:
     elif data.startswith(_MAGIC[:2]) and not data.endswith(_ENDINGS):
         decode(data, 3)
     return height, width
+
+
+def is_plain_rgb(data: bytes | memoryview) -> bool:
+    """Whether other programs, which follow a picture's mode and its EXIF, see the same pixels as `decode`."""
+    image = _open(data)
+    return (
+        image.mode == "RGB" and image.format in ("JPEG", "PNG") and "exif" not in image.info and "xmp" not in image.info
+    )
+
+
+def encode_jpeg(frame: Array, quality: int) -> bytes:
+    """From [H, W, 1 or 3]. Colour keeps its full resolution. Unlike Pillow's encoder, this one releases the GIL."""
+    colours = ("RGB", "444") if frame.shape[2] == 3 else ("GRAY", "Gray")
+    return bytes(simplejpeg.encode_jpeg(np.ascontiguousarray(frame), quality, *colours))
+
+
+def encode_exactly(frame: Array) -> bytes:
+    """RGB [H, W, 3] as PNG, or float32 [H, W, 1] as TIFF."""
+    if frame.shape[2] == 3:
+        Image.fromarray(frame).save(file := io.BytesIO(), "PNG", compress_level=3)
+    else:
+        Image.fromarray(frame[:, :, 0]).save(file := io.BytesIO(), "TIFF", compression="tiff_adobe_deflate")
+    return file.getvalue()
 
 
 def decode_deep(data: bytes | memoryview) -> Array:

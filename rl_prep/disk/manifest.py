@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import ClassVar
@@ -16,7 +17,7 @@ from rl_prep.core.counts import SplitCounts
 from rl_prep.core.errors import FolderError
 from rl_prep.core.messages import shell_path
 from rl_prep.core.tasks import tick
-from rl_prep.disk.specs import Counts, EditSpec, LeftOut, MergeSpec, Origin, Spec, StoreSpec
+from rl_prep.disk.specs import Counts, EditSpec, Field, LeftOut, MergeSpec, Origin, Spec, StoreSpec
 from rl_prep.remote.address import Address, Place
 from rl_prep.remote.connect import read_small
 
@@ -203,13 +204,32 @@ class ReadyMadeManifest(_Manifest, kw_only=True, tag="shards"):
     shards: dict[str, list[ShardFile]]
 
 
-Manifest = StoreManifest | DatasetManifest | CompactManifest | ReadyMadeManifest
+class ExportedSplit(Spec):
+    episodes: int
+    rows: int
+
+
+class ExportManifest(_Manifest, kw_only=True, tag="export"):
+    title = "an export"
+
+    options: Json
+    layout: str  # lerobot or parquet
+    fps: float | None
+    fit: str
+    fields: list[Field]
+    splits: dict[str, ExportedSplit]
+    origins: list[Origin]  # of the stores that first held the episodes
+    changes: list[str]  # a sentence for each way in which it differs from the store
+    parents: list[Parent] = []  # noqa: RUF012 (the store that has its rows, where it is only linked)
+
+
+Manifest = StoreManifest | DatasetManifest | CompactManifest | ReadyMadeManifest | ExportManifest
 
 
 def parents_of(manifest: Manifest) -> list[Parent]:
     if isinstance(manifest, DatasetManifest):
         return [Parent(manifest.store_path, manifest.store_checksum, manifest.store_contents)]
-    return manifest.parents if isinstance(manifest, StoreManifest) else []
+    return manifest.parents if isinstance(manifest, StoreManifest | ExportManifest) else []
 
 
 def carried_name(parent: Parent) -> str:
@@ -256,6 +276,14 @@ def _parsed(data: bytes) -> tuple[object, bool]:
 
 def is_manifest(data: bytes) -> bool:
     return f'"format": "{FORMAT}"'.encode() in data[:64]
+
+
+def is_export(data: bytes) -> bool:
+    """Whether the manifest is that of an export with rows of its own, which `fetch` reads as it reads anyone's."""
+    with suppress(ValueError):
+        body = _parsed(data)[0] if is_manifest(data) else None
+        return isinstance(body, dict) and body.get("kind") == "export" and "parents" not in body
+    return False
 
 
 def is_output(path: Path) -> bool:

@@ -26,6 +26,7 @@ class Origin(Spec, kw_only=True):
     commit: str | None = None
     subdir: str | None = None
     license: str | None = None  # as the source's card names it
+    robot_type: str | None = None  # as LeRobot's info.json names it
 
 
 class LeftOut(Spec, kw_only=True):
@@ -106,6 +107,17 @@ class CameraSpec(Spec, kw_only=True):
     resized: bool = False
     rows: str  # the file that leads from rows to frames, which a store of only recorded episodes lacks
     files: list[FrameFile]
+
+
+class Field(Spec, kw_only=True):
+    """A column of an export. Without a `stream`, its name says how it is computed."""
+
+    name: str
+    dtype: str  # NumPy's name, or string, language, image or video
+    shape: tuple[int, ...] = ()  # of a picture, [H, W, C]
+    stream: str = ""
+    with_action: bool = False  # whether the store keeps it beside the action, and not beside the observation
+    channels: tuple[int, int] | None = None  # of a camera, the start and the stop of those that the picture shows
 
 
 class Counts(Spec, kw_only=True):

@@ -90,6 +90,17 @@ class Workspace:
                 forget_written(done.fileno())
         self.written[name] = FileEntry(writer.size, writer.hash.hexdigest())
 
+    @contextmanager
+    def open(self, name: str) -> Iterator[BinaryIO]:
+        """For a library that may seek in what it writes, so the hash comes afterwards. It is never sent."""
+        with replacing(path := self.root / name) as file:
+            yield file
+        self.written[name] = FileEntry(path.stat().st_size, hash_file(path))
+
+    def put(self, name: str, data: bytes) -> None:
+        with self.create(name) as writer:
+            writer.write(data)
+
     def save(self, name: str, array: Array) -> str:
         with self.create(name) as writer:
             writer.npy_header(array.dtype, array.shape)

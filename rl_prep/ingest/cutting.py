@@ -235,7 +235,7 @@ def _explain(found: Cut, runs: Runs, new: Array, layout: Layout) -> None:
         found.notes.append("The episodes' rows were interleaved or shuffled, and are put in order.")
     ended = runs["last"] & ENDED > 0
     lingers = (ended | (runs["first"] & NO_ACTION > 0)) & (runs["length"] == 1)
-    if found.flags_in_runs:
+    if found.flags_in_runs and layout.mapping.basis.get("end_flags") != "format":
         found.warnings.append(
             "The terminal flags come in runs, as in AntMaze, so they do not each end an episode. If those are "
             "episodes of one step, say --set end_flags=each."
@@ -253,7 +253,7 @@ def cut(runs: Runs, units: Sequence[Unit], layout: Layout, by_part: bool) -> Cut
     runs, are_own = _with_keys(runs, layout)
     runs, fillers = _with_last_states(runs, layout)
     order, new, flags_count = _arranged(runs, units, layout)
-    runs, in_runs = take(runs, order), False
+    runs, in_runs = take(runs, order), layout.mapping.end_flags == "runs"
     new |= runs["first"] & STARTS > 0
     if flags_count and layout.flags:
         after_end, in_runs = _by_flags(runs, new, layout)

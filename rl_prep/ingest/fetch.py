@@ -129,10 +129,12 @@ def _fetch(files: Files, options: FetchOptions, out: Path, engine: Engine) -> No
             if job:
                 files.check_room(inputs)
                 store = write_store(job, engine, reading, fingerprint)
+                origin = files.origin(reading.layout.title, fingerprint)
+                origin.robot_type = reading.source.robot_type
                 job.finish(
                     StoreManifest(
                         format_version=3 if job.linked else store.format_version,
-                        source=files.origin(reading.layout.title, fingerprint),
+                        source=origin,
                         options=options.saved(),
                         store=store,
                         mapping=msgspec.to_builtins(reading.layout.mapping),

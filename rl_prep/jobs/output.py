@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rl_prep.core.errors import FolderError
-from rl_prep.disk.manifest import MANIFEST, DatasetManifest, Manifest, StoreManifest
+from rl_prep.disk.manifest import MANIFEST, Manifest, StoreManifest
 
 _PRODUCTS = {
     "fetch": "a fetched store",
@@ -18,6 +18,7 @@ _PRODUCTS = {
     "edit": "an edited store",
     "build": "a dataset",
     "shard": "shards",
+    "export": "an export",
 }
 _ARRIVING = ".rl-prep-new"
 
@@ -28,7 +29,7 @@ def command_of(manifest: Manifest) -> str:
         return "record"
     if isinstance(manifest, StoreManifest):
         return "merge" if manifest.merge else "edit" if manifest.edit else "derive" if manifest.parents else "fetch"
-    return "build" if isinstance(manifest, DatasetManifest) else "shard"
+    return {"dataset": "build", "export": "export"}.get(manifest.kind, "shard")
 
 
 def check_command(out: object, owner: str, command: str) -> None:

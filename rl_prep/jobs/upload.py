@@ -89,8 +89,7 @@ class Sender:
                 self.commit()
 
     def put(self, name: str, data: bytes) -> None:
-        with Workspace(self.staged.with_name("small"), self).create(name) as writer:
-            writer.write(data)
+        Workspace(self.staged.with_name("small"), self).put(name, data)
 
     def stage(self, changes: Sequence[Json]) -> None:
         for change in changes:

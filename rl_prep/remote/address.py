@@ -38,6 +38,10 @@ class Address:
         return (self.key or self.root).rpartition("/")[2]
 
     @property
+    def parent(self) -> "Address":
+        return replace(self, key=posixpath.dirname(self.key))
+
+    @property
     def repo(self) -> str | None:
         return self.root.removeprefix(HUB) if self.root.startswith(HUB) else None
 

@@ -6,6 +6,7 @@ import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from urllib.parse import quote, urlsplit
@@ -19,7 +20,7 @@ from rl_prep.core.tasks import T
 from rl_prep.remote import hub_client
 from rl_prep.remote.address import Address
 from rl_prep.remote.hub_client import Entry
-from rl_prep.remote.hub_retries import NoRepo, retrying
+from rl_prep.remote.hub_retries import NoRepo, NoRevision, retrying
 from rl_prep.remote.service import Service, Stat
 
 _IN_FLIGHT = 64  # the client's pool has 100 connections
@@ -142,6 +143,19 @@ class Hub(Service):
 
     def delete(self, keys: Collection[str]) -> list[Json]:
         return [{"key": "deletedFile", "value": {"path": key}} for key in keys]
+
+    def tag(self, name: str) -> None:
+        api, commit = HfApi(constants.ENDPOINT), commit_of(self.top)
+
+        def move() -> None:
+            with suppress(errors.RevisionNotFoundError):
+                api.delete_tag(self._repo, tag=name, repo_type="dataset")
+            api.create_tag(self._repo, tag=name, revision=commit, repo_type="dataset", exist_ok=True)
+
+        with suppress(NoRevision):
+            if hub_client.resolve(self._repo, name) == commit:
+                return
+        self._retrying(move, f"the tag {name}", "write")
 
     def commit(self, changes: list[Json]) -> None:
         url = f"{constants.ENDPOINT}/api/datasets/{self._repo}/commit/{quote(self._revision, safe='')}"

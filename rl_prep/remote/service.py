@@ -62,6 +62,10 @@ class Service(ABC):
     def commit(self, changes: list[Json]) -> None:
         return
 
+    def tag(self, name: str) -> None:
+        """On the Hub, make this tag stand for the latest commit."""
+        return
+
     def changed(self, key: str) -> Changed:
         return Changed(
             f"{self.top / key} was changed, cut short or removed after it was first seen, so it is not read. Open the "

@@ -15,7 +15,7 @@ from rl_prep.core.ids import ids_text
 from rl_prep.core.names import SOURCE
 from rl_prep.core.options import StrPath
 from rl_prep.disk.folder import Folder
-from rl_prep.disk.manifest import CompactManifest, ReadyMadeManifest, StoreManifest
+from rl_prep.disk.manifest import CompactManifest, ExportManifest, ReadyMadeManifest, StoreManifest
 from rl_prep.disk.specs import Counts
 from rl_prep.remote.address import Address, Place
 from rl_prep.report.column_findings import column_findings, still_findings
@@ -38,7 +38,7 @@ def _overview(folder: Folder, counts: Counts) -> Json:
     facts: Json = {"kind": manifest.kind, "format_version": manifest.format_version, "source": manifest.source}
     facts |= {"files": files, "bytes": size, "episodes": counts.episodes, "rows": counts.rows}
     facts |= {"alignment": counts.alignment, "num_actions": counts.num_actions}
-    if not isinstance(manifest, StoreManifest):
+    if not isinstance(manifest, StoreManifest | ExportManifest):
         facts["selection"] = manifest.selection
     if SCALING_FILE in manifest.files:
         facts["scaling"] = saved_scaling(folder).columns

@@ -21,8 +21,7 @@ class Carried:
 
     def copy(self, name: str, space: Workspace) -> None:
         if isinstance(self.source, bytes):
-            with space.create(name) as writer:
-                writer.write(self.source)
+            space.put(name, self.source)
             return
         folder, own = self.source
         space.copy(name, folder.remote.get(own) or folder.file(own), self.entry.size)

@@ -1,6 +1,6 @@
 """A store together with a recipe and a split: what a dataset folder, or compact shards, stand for."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from rl_prep.disk.manifest import (
     BatchSpec,
     CompactManifest,
     DatasetManifest,
+    ExportManifest,
     Later,
     SamplesSpec,
     StoreManifest,
@@ -60,6 +61,23 @@ def _packed(fixed: dict[str, Array], episodes: Episodes) -> dict[str, Array]:
         return fixed
     gaps = episodes.stops - np.cumsum(episodes.lengths)
     return fixed | {"rows": fixed["rows"] - gaps[episodes.holding(fixed["rows"])]}
+
+
+def check_finite(chosen: EpisodeSet, names: Iterable[str], verb: str, otherwise: str) -> None:
+    """Refuse NaN and infinity in these streams. `derive` has checked its own columns."""
+    episodes, found = chosen.episodes, dict[str, Array]()
+    for name in (name for name in names if name in chosen.columns):
+        if (column := chosen.columns[name]).dtype.kind == "f" and not (column.derived and column.shape):
+            chunks = ((rows, np.isfinite(values)) for rows, values in column_chunks(chosen, name))
+            if bad := [rows[~finite.all(1)] for rows, finite in chunks if not finite.all()]:
+                found[name] = np.concatenate(bad)
+    if found:
+        places = listing(f"{name!r}, first at {episodes.place(int(rows[0]))}" for name, rows in found.items())
+        ids = np.unique(episodes.ids[episodes.holding(np.concatenate(list(found.values())))])
+        remedy = f"{verb} without those episodes, by adding --exclude {ids_text(ids)}"
+        if len(ids) == len(episodes):
+            remedy = f"Every episode has some, so repair the source, or {otherwise}."
+        raise DataError(f"NaN or infinite values would reach the batches: {places}.", remedy)
 
 
 @dataclass(frozen=True)
@@ -196,23 +214,10 @@ class Dataset:
         return replace(scaled, measures=scaled.measures.given(scaling))
 
     def check_finite(self) -> None:
-        """Refuse NaN and infinity in what a model observes or is to predict. `derive` has checked its own columns."""
-        samples, episodes = self.samples("train"), self.set.episodes
+        """For what a model observes or is to predict."""
+        samples = self.samples("train")
         used = [*samples.observed, *(name for name in self.set.roles.values() if name in samples.batch_columns)]
-        found: dict[str, Array] = {}
-        for name in (name for name in used if name in self.set.columns):
-            if (column := self.set.columns[name]).dtype.kind == "f" and not (column.derived and column.shape):
-                chunks = ((rows, np.isfinite(values)) for rows, values in column_chunks(self.set, name))
-                if bad := [rows[~finite.all(1)] for rows, finite in chunks if not finite.all()]:
-                    found[name] = np.concatenate(bad)
-        if found:
-            places = listing(f"{name!r}, first at {episodes.place(int(rows[0]))}" for name, rows in found.items())
-            rows = np.concatenate(list(found.values()))
-            ids = np.unique(episodes.ids[episodes.holding(rows)])
-            remedy = f"Build without those episodes, by adding --exclude {ids_text(ids)}"
-            if len(ids) == len(episodes):
-                remedy = "Every episode has some, so repair the source, or choose other columns with --obs."
-            raise DataError(f"NaN or infinite values would reach the batches: {places}.", remedy)
+        check_finite(self.set, used, "Build", "choose other columns with --obs")
 
     def resized(self, size: Sizes | None, fit: str | None = None) -> "Dataset":
         """`fit` defaults to what compact shards were made with."""
@@ -254,8 +259,7 @@ class Dataset:
 
     def save_scaling(self, space: Workspace) -> None:
         if scaling := self.measures.scaling:
-            with space.create(SCALING_FILE) as writer:
-                writer.write(scaling.to_json())
+            space.put(SCALING_FILE, scaling.to_json())
 
     def save(self, space: Workspace, samples: Mapping[str, Samples], packed: bool = False) -> SamplesSpec:
         """Also write the split, the pool, and what the recipe has fixed. `packed` leaves out the other rows."""
@@ -294,6 +298,7 @@ def open_dataset(path: StrPath | Address, seed: int = 0, contents: str | None = 
     def arrays(files: Mapping[str, str] | None) -> dict[str, Array]:
         return {name: folder.array(file) for name, file in (files or {}).items()}
 
+    assert not isinstance(folder.manifest, ExportManifest)
     spec = folder.manifest.selection
     saved = {split: arrays(files) for split, files in (spec.fixed or {}).items()}
     recipe, pool = saved_recipe(spec), arrays(spec.pool)

@@ -379,9 +379,11 @@ def merge(
     rows = [[pointer.contents for pointer in pointers], joining.first(len(pointers)), spec.roles, spec.state]
     spec.fingerprint = digest([*rows, array_digest(origins.table), *selection.key, *filter(None, [spec.padded])])
     joining.earlier = _earlier(grown, joining, spec, overwrite) if grown else []
+    robots = {one.store.folder.manifest.source.robot_type for one in inputs}
+    robot = robots.pop() if len(robots) == 1 else None
     manifest = StoreManifest(
         format_version=3,
-        source=Origin(name=listing(origins.names), format="merged", fingerprint=spec.fingerprint),
+        source=Origin(name=listing(origins.names), format="merged", fingerprint=spec.fingerprint, robot_type=robot),
         options=options.saved(),
         store=spec,
         parents=pointers,

@@ -58,9 +58,9 @@ class Statistics:
     not_finite: int
 
 
-def _sample(chunks: Chunks, rows: int, size: int, seed: int) -> Array:
+def _sample(chunks: Chunks, rows: int, size: int, seed: int, exact: bool) -> Array:
     """All rows, or a seeded choice where they are too many, as [size, n]."""
-    wanted = np.arange(min(rows, max(MOST_EXACT_VALUES // max(size, 1), 1)))
+    wanted = np.arange(rows if exact else min(rows, max(MOST_EXACT_VALUES // max(size, 1), 1)))
     if len(wanted) < rows:
         wanted = np.sort(Permutation(rows, key(seed, "quantiles"))[wanted])
     sample, start = np.empty((size, len(wanted))), 0
@@ -82,17 +82,17 @@ def _quantiles(sample: Array) -> dict[str, Array]:
     return dict(zip(QUANTILES, found, strict=True))
 
 
-def quantiles(chunks: Chunks, rows: int, size: int, seed: int) -> tuple[dict[str, Array], int]:
+def quantiles(chunks: Chunks, rows: int, size: int, seed: int, exact: bool = False) -> tuple[dict[str, Array], int]:
     """The QUANTILES of each dimension, and the number of rows that they come from."""
-    sample = _sample(chunks, rows, size, seed)
+    sample = _sample(chunks, rows, size, seed, exact)
     return _quantiles(sample), sample.shape[1]
 
 
-def measure(chunks: Chunks, shape: tuple[int, ...], seed: int) -> Statistics:
-    """`shape` is that of one row. The chunks are read twice."""
+def measure(chunks: Chunks, shape: tuple[int, ...], seed: int, exact: bool = False) -> Statistics:
+    """`shape` is that of one row. The chunks are read twice. `exact` holds all the values at once."""
     moments = Moments(prod(shape))
     for chunk in chunks():
         moments.add(chunk)
-    found, sampled = quantiles(chunks, moments.rows, prod(shape), seed)
+    found, sampled = quantiles(chunks, moments.rows, prod(shape), seed, exact)
     figures = {name: values.reshape(shape) for name, values in (moments.figures() | found).items()}
     return Statistics(figures, moments.rows, sampled, moments.not_finite)

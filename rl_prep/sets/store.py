@@ -24,6 +24,7 @@ from rl_prep.disk.manifest import (
     BatchSpec,
     CompactManifest,
     DatasetManifest,
+    ExportManifest,
     Manifest,
     Parent,
     ReadyMadeManifest,
@@ -33,7 +34,7 @@ from rl_prep.disk.manifest import (
     digest,
     parents_of,
 )
-from rl_prep.disk.specs import EditSpec, MergeSpec, StoreSpec
+from rl_prep.disk.specs import EditSpec, MergeSpec, Origin, StoreSpec
 from rl_prep.remote.address import Address, Place
 from rl_prep.remote.connect import read_small
 from rl_prep.remote.service import together
@@ -75,6 +76,11 @@ class Store:
             found.append(waiting.pop())
             waiting += reversed(found[-1].parents)
         return found
+
+    @property
+    def first_sources(self) -> list[Origin]:
+        """Where the stores that it reads were fetched from."""
+        return [store.folder.manifest.source for store in self.lineage if not store.pointers]
 
     @cached_property
     def set(self) -> EpisodeSet:
@@ -242,6 +248,11 @@ def find_store(folder: Folder) -> Store:
         raise FolderError(
             f"{folder.path} holds ready-made shards, which are only finished batches. Use the store or dataset that "
             "they came from, or make shards with --compact."
+        )
+    if isinstance(manifest, ExportManifest):
+        raise FolderError(
+            f"{folder.path} is an export, for other programs. Use the store or dataset that it came from"
+            + ("." if manifest.parents else ", or read it into a store with `rl-prep fetch`.")
         )
     pointers, selection = parents_of(manifest), Selection.of(folder)
     if isinstance(manifest, DatasetManifest):

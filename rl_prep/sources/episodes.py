@@ -113,6 +113,7 @@ class Source:
     dimensions: dict[str, Sequence[str]] = field(default_factory=dict)  # the names of a column's components
     parts_of: dict[str, dict[str, tuple[int, int]]] = field(default_factory=dict)  # and of slices of them
     depths: dict[str, DepthCode | None] = field(default_factory=dict)  # its depth cameras, with the unit if it says
+    robot_type: str | None = None
     extras: str | None = None  # a pattern for the files that the format writes beside its episodes
 
 

@@ -31,6 +31,11 @@ class Preset:
 
 _FROM = {"alignment": "from"}
 _DREAMER = {"alignment": "into", "first_row": "reset"}
+_EXPORT = "episode_index frame_index next.done next.truncated"
+# An export has that column only where episodes go on after a termination.
+WITH_INNER_TERMINALS = Preset(
+    "rl-prep export", f"{_EXPORT} next.terminated", _FROM | {"bounds": "marked", "end_flags": "runs"}
+)
 
 # Of those that fit, the one with the longest signature is taken.
 PRESETS = (
@@ -84,6 +89,8 @@ PRESETS = (
     ),
     Preset("GameNGen", "episode_id step_ids frames actions", {"alignment": "into", "bounds": "marked"}),
     Preset("LeRobot or TorchRL", "next.reward|next.done|next.terminated", _FROM),
+    Preset("rl-prep export", _EXPORT, _FROM | {"bounds": "marked"}),
+    WITH_INNER_TERMINALS,
     Preset("VPT", "keyboard.keys mouse.buttons|mouse.dx", _FROM),
 )
 

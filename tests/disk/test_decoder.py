@@ -5,43 +5,19 @@ import numpy as np
 import pytest
 from av.video.reformatter import VideoReformatter
 from episodes import decode_video
+from writers_video import COUNT, KINDS, record
 
 from rl_prep.disk import decoder, video
 from rl_prep.disk.images import BadFrame
 
 pytestmark = pytest.mark.filterwarnings("error")
 
-COUNT = 60
 ORDERS = [range(COUNT), range(COUNT)[::-1], np.random.default_rng(0).permutation(COUNT).tolist()]
-FIXED = "scenecut=0:b-adapt=0:keyint=15"
-KINDS = {
-    "plain": ("libx264", {"x264-params": f"{FIXED}:bframes=0"}),
-    "b-frames": ("libx264", {"x264-params": FIXED}),
-    "open-gop": ("libx264", {"x264-params": f"{FIXED}:open-gop=1"}),
-    "intra-refresh": ("libx264", {"x264-params": f"{FIXED}:intra-refresh=1:bframes=0"}),
-    "intra-refresh-b": ("libx264", {"x264-params": f"{FIXED}:intra-refresh=1"}),
-    "hevc": ("libx265", {"x265-params": f"{FIXED}:open-gop=1:log-level=none"}),
-    "mpeg4": ("mpeg4", {"g": "15", "bf": "2"}),
-}
-
-
-def record(path, kind, hidden=0):
-    """A pan over coloured squares. Frames before time 0 are hidden by an edit list, as `ffmpeg -ss -c copy` does."""
-    scene = np.random.default_rng(0).integers(256, size=(24, 100, 3), dtype=np.uint8).repeat(4, 0).repeat(4, 1)
-    with av.open(path, "w") as file:
-        stream = file.add_stream(KINDS[kind][0], 30, options=KINDS[kind][1])
-        stream.codec_context.height, stream.codec_context.width = 96, 160
-        for number in range(COUNT + hidden):
-            picture = av.VideoFrame.from_ndarray(scene[:, 3 * number :][:, :160].copy(), "rgb24")
-            picture.pts = number - hidden
-            file.mux(stream.encode(picture))
-        file.mux(stream.encode())
-    return path
 
 
 def in_order(path):
     with av.open(path) as file:
-        return [decoder._to_rgb(frame, VideoReformatter()) for frame in file.decode(video=0)]
+        return [decoder.to_rgb(frame, VideoReformatter()) for frame in file.decode(video=0)]
 
 
 def packets(path):

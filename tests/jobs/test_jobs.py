@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import shutil
 import signal
@@ -24,6 +25,7 @@ OTHERWISE = {  # options that give each command other files
     "derive": ["--batch-size", 1, "--dtype", "float16"],
     "build-critic": ["--val", 0.4],
     "shard": ["--val", 0.4, "--resize", 12],
+    "export": ["--episodes", 1, "--codec", "png"],
 }
 
 
@@ -32,7 +34,7 @@ def source(tmp_path):
     return write_npz(tmp_path / "source", make_episodes((3, 20, 2)))
 
 
-@pytest.fixture(params=["fetch", "build", "derive", "compact", "ready-made"])
+@pytest.fixture(params=["fetch", "build", "derive", "compact", "ready-made", "export"])
 def command(request, source, tmp_path):
     store = fetch(source, tmp_path / "input")
     (tmp_path / "mean.py").write_text("def mean(batch):\n    return batch['pixel_values'].mean((1, 2, 3))\n")
@@ -40,6 +42,7 @@ def command(request, source, tmp_path):
         "derive": ["derive", store, "--name", "z", "--function", f"{tmp_path}/mean.py:mean", "--batch-size", 3],
         "fetch": ["fetch", source, "--workers", 1],
         "build": ["build-critic", store],
+        "export": ["export", store, "--format", "lerobot", "--fps", 10, "--workers", 1],
         "compact": ["shard", store, "--compact", "--shard-size", "16kB", "--workers", 1],
         "ready-made": ["shard", store, "--resize", 8, "--batch-size", 8, "--shard-size", "70kB", "--workers", 1],
     }[request.param]
@@ -103,6 +106,11 @@ def finished_files(out):
     }
 
 
+def listed(files):
+    """An export's card comes last, and is there to be edited."""
+    return {name: data for name, data in files.items() if not re.search(r"\.rl-prep-|README|\.tmp$", name)}
+
+
 def stamp(path):
     return path.stat().st_ino, path.stat().st_mtime_ns
 
@@ -125,7 +133,7 @@ def test_after_a_kill_at_any_moment_the_same_command_finishes(replacing, command
             (out / name).write_bytes(data)
         kept, finished = finished_files(out), (out / "manifest.json").exists()
         if finished:
-            assert {name: data for name, data in state.items() if ".rl-prep-" not in name} in (clean, old)
+            assert listed(state) in (listed(clean), listed(old))
         else:
             with pytest.raises(RlPrepError, match="unfinished"):
                 EpisodeDataset(out)

@@ -104,6 +104,8 @@ def test_two_nodes_give_the_local_bytes_although_a_worker_is_killed(cluster, buc
         "derived": ["derive", store, "--name", "z", "--function", f"{tmp_path}/dying.py:brightest", "--batch-size", 1],
         "ready": ["shard", tmp_path / "ray-store", "--resize", 24, "--batch-size", 2, "--shard-size", "400kB"],
         "compact": ["shard", tmp_path / "ray-store", "--compact", "--resize", 8],
+        "lerobot": ["export", tmp_path / "ray-store", "--format", "lerobot", "--fps", 5, "--exclude", 1],
+        "parquet": ["export", tmp_path / "ray-store", "--format", "parquet"],
     }
     words = [[*map(str, command), "-o", f"{tmp_path}/ray-{name}"] for name, command in commands.items()]
     buckets.publish(write_lerobot(tmp_path / "videos", make_episodes()), "videos")

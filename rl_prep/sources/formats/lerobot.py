@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
@@ -12,22 +13,50 @@ from rl_prep.core.errors import DataError, OptionError
 from rl_prep.core.messages import listing, natural
 from rl_prep.core.progress import warn
 from rl_prep.sources.account import leave_out
-from rl_prep.sources.episodes import TASK, Part, Source, TimedClip
+from rl_prep.sources.episodes import TASK, Part, Source, Steps, TimedClip
 from rl_prep.sources.files.errors import reading
 from rl_prep.sources.files.kinds import kind_of_name
-from rl_prep.sources.files.tables import as_arrays, column_names, table_batches
+from rl_prep.sources.files.tables import Columns, as_arrays, column_names, table_batches
 from rl_prep.sources.formats.contents import Contents, nested_sets
-from rl_prep.sources.formats.lerobot_meta import INFO, Meta, refuse_v1, template_pattern
+from rl_prep.sources.formats.lerobot_meta import INFO, LANGUAGE, SUBTASK, Meta, refuse_v1, template_pattern
 from rl_prep.sources.formats.lerobot_videos import episode_clips, unusable_cameras, video_files
 from rl_prep.sources.formats.tables import StepTables, head
 from rl_prep.sources.mapping import Mapping
 from rl_prep.sources.options import FetchOptions
 from rl_prep.sources.places.base import Files
 from rl_prep.sources.places.splits import only_split
+from rl_prep.sources.presets import WITH_INNER_TERMINALS
 from rl_prep.sources.roles import likely_roles
 
 _V1_INFO = "meta_data/info.json"
 _V1_TABLE = re.compile(r"train/[^/]+\.arrow|data/train-[^/]+\.parquet")
+
+
+def _subtasks(columns: Columns) -> Columns:
+    """Each row has all of its episode's texts, with the times at which they begin. The latest so far holds."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if LANGUAGE not in columns or not pa.types.is_struct((entries := columns[LANGUAGE].flatten()).type):
+        return {}
+    rows = pc.list_parent_indices(columns[LANGUAGE]).to_numpy()
+    begins, times = (
+        np.ravel(own).astype(np.float32)
+        for own in as_arrays({"begins": entries.field("timestamp"), "times": columns["timestamp"]}).values()
+    )
+    is_subtask = pc.equal(entries.field("style").cast(pa.string()), SUBTASK).fill_null(False)
+    begun = np.flatnonzero(is_subtask.to_numpy(zero_copy_only=False) & (begins <= times[rows]))
+    begun, latest = begun[np.argsort(begins[begun], kind="stable")], np.full(len(times), -1)
+    latest[rows[begun]] = begun
+    return {SUBTASK: entries.field("content").cast(pa.string()).take(pa.array(latest, mask=latest < 0))}
+
+
+class _WithSubtasks(StepTables):
+    def _steps(self, part: Part, batches: Iterable[tuple[int, Columns]]) -> Iterator[Steps]:
+        return super()._steps(part, ((rows, columns | _subtasks(columns)) for rows, columns in batches))
+
+    def read(self, parts: Sequence[Part], wanted: Collection[str] | None) -> Iterator[Steps]:
+        return super().read(parts, [*wanted, LANGUAGE, "timestamp"] if wanted and SUBTASK in wanted else wanted)
 
 
 def _in_split(files: Files, meta: Meta, ids: list[int], options: FetchOptions) -> list[int]:
@@ -153,9 +182,11 @@ def open_source(contents: Contents) -> Source | None:
     absent = [name for name in meta.features if name not in columns and name not in meta.videos]
     leave_out("array", absent if len(tables) == 1 else (), f"listed in {INFO}, but not in the tables")
     clips = cache(partial(episode_clips, files, meta, episodes, chosen))
-    reader = StepTables(files.root, hidden=(*meta.videos, *unusable))
+    has_language = {LANGUAGE, "timestamp"} <= columns.keys() and SUBTASK not in columns
+    reader = (_WithSubtasks if has_language else StepTables)(files.root, hidden=(*meta.videos, *unusable))
     filmed = [name for name in meta.videos if name not in unusable]
     stated = {"alignment": "from", "bounds": "marked", **({"fps": meta.fps} if meta.fps else {})}
+    stated |= WITH_INNER_TERMINALS.entries if WITH_INNER_TERMINALS.fits(columns, ()) else {}
     return Source(
         title=f"LeRobot {meta.version}",
         files=files,
@@ -169,7 +200,8 @@ def open_source(contents: Contents) -> Source | None:
         omits_episodes=options.selects or len(chosen) < len(episodes),
         clips=clips,
         filmed=filmed,
-        texts={TASK: meta.tasks()},
+        texts={TASK: meta.texts("task"), "subtask_index": meta.texts(SUBTASK)},
+        robot_type=meta.robot_type,
         dimensions=meta.dimensions(),
         parts_of=meta.slices(),
         depths={name: meta.depth_code(name) for name in meta.features if meta.is_depth(name) and name not in unusable},

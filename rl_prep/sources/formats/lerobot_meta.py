@@ -16,11 +16,14 @@ from rl_prep.sources.files.tables import whole_table
 from rl_prep.sources.places.base import Files
 
 INFO, _MODALITY = "meta/info.json", "meta/modality.json"
+VERSION = "v3.0"  # the one that is written
+READER = "rl-prep"  # the storage format under which LeRobot asks `rl_prep.lerobot` for the rows
+LANGUAGE, SUBTASK = "language_persistent", "subtask"  # the column of texts that hold for a while, and one style of them
 _DEPTH_RANGE, _DEPTH_LEVELS = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5}, 4095
 
 _FIELD = re.compile(r"\{(\w+)(?::(0?\d?d))?\}")
 _MOST_TASKS = 1_000_000
-_DATA_PATHS = (  # LeRobot's own defaults, before version 3 and since
+DATA_PATHS = (  # LeRobot's own defaults, before version 3 and since
     "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
     "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
 )
@@ -59,6 +62,17 @@ def _flat_names(stated: Any) -> list[str]:
     return [stated] if isinstance(stated, str) else []
 
 
+def depth_details(code: DepthCode) -> Json:
+    """The entries of info.json from which `Meta.depth_code` gives this code for a video."""
+    low, high = code.offset, code.offset + code.scale * _DEPTH_LEVELS
+    if code.shift is not None:
+        low, high = math.exp(low) - code.shift, math.exp(high) - code.shift
+    details = {"depth_min": low, "depth_max": high, "shift": code.shift or 0.0}
+    return {f"video.{name}": round(value, 12) for name, value in details.items()} | {
+        "video.use_log": code.shift is not None
+    }
+
+
 class Meta:
     def __init__(self, files: Files) -> None:
         self._files = files
@@ -81,7 +95,7 @@ class Meta:
             self.joined = self.version.startswith("v3")  # whether a file holds many episodes
             self.features: dict[str, Json] = {name: dict(feature) for name, feature in self.info["features"].items()}
             self.videos = [name for name, feature in self.features.items() if feature.get("dtype") == "video"]
-            self.data_path = files.root.name(self.info.get("data_path") or _DATA_PATHS[self.joined])
+            self.data_path = files.root.name(self.info.get("data_path") or DATA_PATHS[self.joined])
             self.video_path = files.root.name(self.info.get("video_path") or ".")
 
     def _records(self, stem: str) -> list[Json]:
@@ -111,13 +125,11 @@ class Meta:
             raise DataError("meta/episodes lists an episode twice. Remove the wrong entry.")
         return dict(sorted(episodes.items()))
 
-    def tasks(self) -> list[str]:
-        """The text of each task_index. Version 3 may keep it as the table's index."""
-        records = self._records("tasks")
-        with reading("meta/tasks"):
-            texts = {
-                int(record["task_index"]): record.get("task", record.get("__index_level_0__", "")) for record in records
-            }
+    def texts(self, kind: str) -> list[str]:
+        """The text of each task_index or subtask_index. Version 3 may keep it as the table's index."""
+        records = self._records(f"{kind}s")
+        with reading(f"meta/{kind}s"):
+            texts = {int(own[f"{kind}_index"]): own.get(kind, own.get("__index_level_0__", "")) for own in records}
         return [str(texts.get(index, "")) for index in range(min(max(texts, default=-1) + 1, _MOST_TASKS))]
 
     def path(self, record: Json, camera: str | None = None) -> str | None:
@@ -141,6 +153,10 @@ class Meta:
     @property
     def fps(self) -> float | None:
         return as_rate(self.info.get("fps"))
+
+    @property
+    def robot_type(self) -> str | None:
+        return stated if isinstance(stated := self.info.get("robot_type"), str) else None
 
     def dimensions(self) -> dict[str, Sequence[str]]:
         """The features' names. They count only where there is one for each component, since some name their axes."""

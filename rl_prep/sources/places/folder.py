@@ -9,9 +9,10 @@ from pathlib import Path
 from rl_prep.core.errors import DataError, OptionError
 from rl_prep.core.messages import listing
 from rl_prep.core.progress import track
-from rl_prep.disk.manifest import Linked, LinkedFile, digest, hash_file, is_output
+from rl_prep.disk.manifest import MANIFEST, Linked, LinkedFile, digest, hash_file, is_export, is_output
 from rl_prep.disk.specs import Origin
 from rl_prep.jobs.engine import Engine
+from rl_prep.remote.connect import read_small
 from rl_prep.sources.places.base import Files, is_hidden
 from rl_prep.sources.places.root import Root
 
@@ -49,7 +50,7 @@ class LocalFiles(Files):
         if not path.exists():
             inside = sorted(item.name for item in source.iterdir() if item.is_dir()) if source.is_dir() else []
             raise OptionError(f"{source} has no folder {subdir!r}. Give --subdir one of: {listing(inside, 30)}.")
-        if is_output(path):
+        if is_output(path) and not is_export(read_small(path / MANIFEST) or b""):
             raise OptionError(f"rl-prep wrote {path}, so it needs no fetching. Give it to a build command or to shard.")
         self.label, self.single = str(path), path.is_file()
         path = Path(os.path.abspath(path))
@@ -58,6 +59,8 @@ class LocalFiles(Files):
         self.root = Root(path.parent if self.single else path)
         self._name = path.name
         super().__init__({path.name: path.stat().st_size} if self.single else dict(_walk(path)))
+        if is_output(path):
+            self.sizes.pop(MANIFEST)
 
     def has(self, name: str) -> bool:
         return (self.root.folder / name).is_file()

@@ -3,13 +3,13 @@
 import shutil
 from abc import abstractmethod
 from collections.abc import Iterable
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from rl_prep.core.errors import DataError, NoRoom
 from rl_prep.core.messages import size_text
 from rl_prep.core.progress import track
-from rl_prep.disk.manifest import MANIFEST, Linked, LinkedFile, is_manifest
+from rl_prep.disk.manifest import MANIFEST, Linked, LinkedFile, is_export, is_manifest
 from rl_prep.jobs.engine import Threads
 from rl_prep.remote.address import Address
 from rl_prep.remote.service import Stat
@@ -52,10 +52,13 @@ class RemoteSource(Files):
     @abstractmethod
     def _download(self, name: str) -> None: ...
 
-    @property
+    @cached_property
     def is_prepared(self) -> bool:
-        """Whether rl-prep wrote it."""
-        return MANIFEST in self.sizes and is_manifest(self.path(MANIFEST).read_bytes())
+        """Whether rl-prep wrote it for itself."""
+        manifest = self.path(MANIFEST).read_bytes() if MANIFEST in self.sizes else b""
+        if is_export(manifest):
+            del self.sizes[MANIFEST]
+        return is_manifest(manifest) and not is_export(manifest)
 
     def has(self, name: str) -> bool:
         return name in self._stats

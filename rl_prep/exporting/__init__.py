@@ -1,0 +1,1 @@
+"""`export`: episodes as a LeRobot data set, or as Parquet for `datasets`."""
