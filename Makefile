@@ -14,6 +14,7 @@ MERGED ?= data/merged
 EDITED ?= data/edited
 PAIRS ?= data/pairs
 SHARDS ?= data/shards
+EXPORTED ?= data/exported
 
 # A value is text, which neither make nor the shell may read as code. make expands what the command line set as it
 # exports it, unless that is stopped here. The functions below take a variable's name, and quote its value.
@@ -43,7 +44,7 @@ LATEST = $(if $(value FROM),FROM,$(shell test -f $(call text,CRITIC)/manifest.js
 
 .DEFAULT_GOAL := help
 .PHONY: help install demo test test-floors test-lerobot lint fetch derive edit merge critic pairs chunks shard inspect \
-	push clean bench bench-scale examples example-world-model example-latents example-critic example-better-policy example-policy example-goals \
+	export push clean bench bench-scale examples example-world-model example-latents example-critic example-better-policy example-policy example-goals \
 	example-record example-collect
 
 help: ## List the targets
@@ -74,7 +75,8 @@ test: install ## Run the tests
 
 # The oldest av, huggingface_hub and obstore that pyproject.toml allows, and the HTTP client of that huggingface_hub.
 FLOORS := av==15.0.0 huggingface_hub==1.33.0 obstore==0.11.0 httpx==0.29.0 httpcore==1.0.9
-FLOOR_TESTS := tests/disk/test_video_tags.py tests/disk/test_decoder_pool.py \
+FLOOR_TESTS := tests/exporting/test_video_copies.py tests/exporting/test_export.py \
+	tests/disk/test_video_tags.py tests/disk/test_decoder_pool.py \
 	tests/compatibility/test_format_v1.py tests/ingest/test_videos.py \
 	tests/sources/formats/test_lerobot.py tests/sources/places/test_hub.py \
 	tests/remote/test_services.py tests/sharing/test_push.py
@@ -152,6 +154,10 @@ shard: install ## Shard the critic set, or else the store [FROM SHARDS RESIZE BA
 		$(call flag,normalize,NORMALIZE) $(call flag,dtype,DTYPE) $(call flag,seed,SEED) \
 		$(call switch,compact,COMPACT) $(COMMON)
 
+export: install ## FORMAT=lerobot or parquet, of the critic set or else the store [FROM EXPORTED LINK=1 FPS CODEC RESIZE]
+	$(RL_PREP) export $(call text,$(LATEST)) -o $(call text,EXPORTED) $(call flag,format,FORMAT) $(call flag,fps,FPS) \
+		$(call flag,codec,CODEC) $(call flag,resize,RESIZE) $(call switch,link,LINK) $(COMMON)
+
 push: install ## Upload the critic set, or else the store: TO=s3://bucket/name [FROM]
 	@test -n $(call text,TO) || { echo "Name the address: make push TO=hf://owner/name, or a bucket's."; exit 2; }
 	$(RL_PREP) push $(call text,$(LATEST)) $(call text,TO) $(COMMON)
@@ -202,7 +208,7 @@ example-collect: install ## Collect, train and collect again, with a kill on the
 	.venv-peers/bin/pip install --quiet --no-deps mosaicml-streaming==0.13.0
 	touch $@
 
-.venv-robot/.installed: benchmarks/robot_peers.txt
+.venv-robot/.installed: benchmarks/robot_peers.txt pyproject.toml
 	$(call text,LEROBOT_PYTHON) -m venv .venv-robot
 	.venv-robot/bin/pip install --quiet --requirement benchmarks/robot_peers.txt
 	touch $@
@@ -212,7 +218,7 @@ ROBOT ?= 1
 WITH_ROBOT = $(call switch,robot,ROBOT)
 
 bench: install .venv-peers/.installed $(if $(WITH_ROBOT),.venv-robot/.installed) ## Measure speed beside peers and limits [ROBOT=0]
-	$(BIN)/python -m benchmarks.speed $(if $(WITH_ROBOT),,--without robot) $(MORE)
+	$(BIN)/python -m benchmarks.speed $(if $(WITH_ROBOT),,--without robot --without lerobot) $(MORE)
 
 bench-scale: install .venv-peers/.installed ## Measure how time and memory grow with the data
 	$(BIN)/python -m benchmarks.scale $(MORE)

@@ -192,6 +192,31 @@ def _resized(work, ours, peers, measure):
     _ten_epochs(work, preparing, loading)
 
 
+def lerobot(work, _ours, _limits, _peers, measure):
+    with (
+        closing(Side(sys.executable, "robot", work)) as ours,
+        closing(Side(ROBOT_PYTHON, "robot_peers", work)) as peers,
+    ):
+        peers("record"), ours("fetch"), ours("prepare_exports", 50)
+        rates = measure(
+            {
+                "ours": [(peers, "as_in_training", "robot-linked", None, 1000)],
+                "own": [(peers, "as_in_training", "robot", 224, 64)],
+                "own at 224": [(peers, "as_in_training", "robot-small", None, 300)],
+            }
+        )
+        served = "lerobot-train's samples from compact shards", rates["ours"]
+        yield *served, "its own reader, resizing to 224x224", rates["own"], 10
+        yield *served, "its own reader, on an export at 224x224", rates["own at 224"], None
+        for name, label, target in (("robot-many", "50,000 steps", 0.5), ("robot", "1,000 steps", None)):
+            rates = measure({"export": [(ours, "export", name)], "copy": [(ours, "copy_files", name)]})
+            yield f"export of {label}, MB/s", rates["export"], "copying and syncing the files", rates["copy"], target
+        rates = measure({"encode": [(ours, "encode", 224)], "decode": [(ours, "decode_video", CORES)]})
+        yield "export --resize 224, steps/s", rates["encode"], "bare decoding in order", rates["decode"], None
+    for folder in work.glob("robot-*"):
+        remove(folder)
+
+
 def robot(work, _ours, _limits, _peers, measure):
     with (
         closing(Side(sys.executable, "robot", work)) as ours,

@@ -2,17 +2,48 @@
 
 import gc
 import json
+import os
+import shutil
 import sys
 from pathlib import Path
 
 import av
 import numpy as np
+import pyarrow.parquet as pq
 
 import rl_prep
-from benchmarks.harness import CAMERAS, ROBOT_BATCH, ROBOT_STEPS, batch_rate, on_threads, rate, remove, serve, warm
+from benchmarks.harness import (
+    CAMERAS,
+    ROBOT_BATCH,
+    ROBOT_STEPS,
+    batch_rate,
+    on_threads,
+    rate,
+    remove,
+    serve,
+    size,
+    warm,
+)
 from benchmarks.limits import decode_jpegs, decode_videos
 
 CHUNKS = rl_prep.Chunks(horizon=1, history=2)
+
+
+def _repeat(source, out, times):
+    """Each copy has files of its own, with the next number."""
+    shutil.copytree(source, out)
+    first = "chunk-000/file-000"
+    episodes = pq.read_table(out / f"meta/episodes/{first}.parquet").to_pandas()
+    rows = pq.read_table(out / f"data/{first}.parquet").to_pandas()
+    for number in range(1, times):
+        file = f"chunk-000/file-{number:03d}"
+        for camera in CAMERAS:
+            shutil.copyfile(out / f"videos/{camera}/{first}.mp4", out / f"videos/{camera}/{file}.mp4")
+        moved = episodes.assign(**{name: number for name in episodes if name.endswith("/file_index")})
+        moved["episode_index"] += number * len(episodes)
+        moved.to_parquet(out / f"meta/episodes/{file}.parquet")
+        shifts = {"episode_index": number * len(episodes), "index": number * len(rows)}
+        rows.assign(**{name: rows[name] + by for name, by in shifts.items()}).to_parquet(out / f"data/{file}.parquet")
 
 
 class Robot:
@@ -32,6 +63,27 @@ class Robot:
             rl_prep.shard(dataset, out, compact=True, resize=side, codec=codec)
 
         return rate(ROBOT_STEPS, work)
+
+    def prepare_exports(self, times):
+        """A link to compact shards, an export at their size, and the recording so many times over."""
+        self.shard("raw", 224)
+        rl_prep.export(self.work / "robot-raw", self.work / "robot-linked", format="lerobot", link=True)
+        rl_prep.export(self.work / "robot-store", self.work / "robot-small", format="lerobot", resize=224)
+        _repeat(self.work / "robot", self.work / "robot-many", times)
+        rl_prep.fetch(self.work / "robot-many", self.work / "robot-many-store")
+
+    def export(self, name):
+        """Megabytes a second of the set that the store was fetched from."""
+        remove(out := self.work / "robot-out"), warm(store := self.work / f"{name}-store")
+        return rate(size(self.work / name) / 1e6, lambda: rl_prep.export(store, out, format="lerobot"))
+
+    def copy_files(self, name):
+        remove(out := self.work / "robot-out"), warm(source := self.work / name)
+        return rate(size(source) / 1e6, lambda: (shutil.copytree(source, out), os.sync()))
+
+    def encode(self, side):
+        remove(out := self.work / "robot-out")
+        return rate(ROBOT_STEPS, lambda: rl_prep.export(self.work / "robot-store", out, format="lerobot", resize=side))
 
     def load(self, folder, side, count):
         warm(self.work / folder)

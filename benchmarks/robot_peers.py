@@ -13,6 +13,7 @@ from stable_worldmodel.data import HDF5Dataset, LanceDataset, get_format
 from torchcodec.decoders import VideoDecoder
 from torchvision.transforms.v2 import Resize
 
+import rl_prep.lerobot  # noqa: F401
 from benchmarks import record_doom
 from benchmarks.harness import CAMERAS, ROBOT_BATCH, ROBOT_STEPS, batch_rate, rate, remove, serve, warm
 
@@ -37,6 +38,8 @@ class RobotPeers:
 
     def record(self):
         """With LeRobot's own writer and its default AV1. The second camera mirrors the first."""
+        if self.source.exists():
+            return
         camera = {"dtype": "video", "shape": (480, 640, 3), "names": ["height", "width", "channels"]}
         vector = {"dtype": "float32", "shape": (4,), "names": record_doom.BUTTONS}
         features = dict.fromkeys(CAMERAS, camera) | {"observation.state": vector, "action": vector}
@@ -64,6 +67,22 @@ class RobotPeers:
             return_uint8=True,
         )
         return shuffled(data, workers, 4 if backend == "pyav" else 8, "forkserver" if folder == "lance" else "fork")
+
+    def as_in_training(self, folder, side, count):
+        """With the DataLoader's settings in lerobot-train. `side` is for frames that it has yet to resize."""
+        warm(self.work / folder)
+        data = LeRobotDataset(
+            "local/robot",
+            self.work / folder,
+            image_transforms=Resize((side, side)) if side else None,
+            delta_timestamps={name: [-1 / FPS, 0] for name in (*CAMERAS, "observation.state")}
+            | {"action": [step / FPS for step in range(-1, 15)]},
+            return_uint8=True,
+        )
+        sampler = torch.utils.data.RandomSampler(data, num_samples=100 * len(data))
+        settings = {"num_workers": 4, "prefetch_factor": 4, "multiprocessing_context": "spawn"}
+        # The lead outlasts the sixteen batches that are made ahead while the workers start.
+        return batch_rate(torch.utils.data.DataLoader(data, 8, sampler=sampler, **settings), count, 8, lead=32)
 
     def prepare_lance(self):
         remove(self.work / "lance")

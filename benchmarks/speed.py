@@ -21,7 +21,7 @@ from benchmarks.harness import (
     remove,
     size,
 )
-from benchmarks.large import cliffs, cold, decoding, remote, robot
+from benchmarks.large import cliffs, cold, decoding, lerobot, remote, robot
 
 FRAME_BYTES = 3 * 240 * 320
 
@@ -187,7 +187,8 @@ def gpu(work, ours, limits, peers, measure):
 
 
 def main():
-    every = (loading, kernel, policies, critics, deriving, sharding, goals, decoding, cliffs, cold, remote, robot, gpu)
+    in_memory = (loading, kernel, policies, critics, deriving, sharding, goals)
+    every = (*in_memory, decoding, cliffs, cold, remote, robot, lerobot, gpu)
     parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append")

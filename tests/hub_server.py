@@ -166,6 +166,10 @@ class _Handler(BaseHTTPRequestHandler):
             return self._write(unquote(url.path), body, fault)
         if url.path.startswith("/xet/"):
             return self._xet(*url.path.split("/")[2:], fault=fault)
+        if listed := re.fullmatch(r"/api/datasets/(.+)/refs", url.path):
+            revisions = self.server.repos[listed[1]].items()
+            tags = [{"name": name, "ref": name, "targetCommit": own[0]} for name, own in revisions if name[0] == "v"]
+            return self._json({"branches": [], "converts": [], "tags": tags})
         found = re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+)/(revision|tree|resolve)/([^/]+)/?(.*)", url.path)
         if not found or found[1] not in self.server.repos:
             return self._send(404, headers={"X-Error-Code": "RepoNotFound"})

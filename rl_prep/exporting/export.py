@@ -81,11 +81,11 @@ def _check_unchanged(out: Path) -> None:
 
 def _write_card(out: Path) -> None:
     """It is there to be edited, so the manifest does not list it."""
-    found, manifest = (read_small(out / CARD) or b"").decode(errors="replace"), read_manifest(out)
+    found, manifest = read_small(out / CARD) or b"", read_manifest(out)
     assert isinstance(manifest, ExportManifest)
     if is_unedited(found, "") and (card := export_card(manifest, out)) != found:
         with explaining(out), replacing(out / CARD) as file:
-            file.write(card.encode())
+            file.write(card)
 
 
 def _advise(request: Request, path: Path | Address) -> None:

@@ -157,9 +157,7 @@ def write_set(
         call = partial(_write_files, request, split, number, episodes, own)
         tasks.append(Task(f"rows-{split}-{number}", int(table.lengths[episodes].sum()), call))
     losses = msgspec.convert(job.run(engine, "Writing steps", "rows", tasks), list[dict[str, Loss]])
-    decoded = {field.name for field in written if field.dtype == "image"}
-    decoded |= {name for name, files in filmed.items() if any(file.loss for file in files)}
-    _put_json(job.space, f"{folder}meta/stats.json", statistics(job, engine, request, split, decoded))
+    _put_json(job.space, f"{folder}meta/stats.json", statistics(job, engine, request, split, filmed))
     texts = pa.table({"task_index": np.arange(len(_task_texts(table))), "task": list(_task_texts(table))})
     _put_table(
         job.space, f"{folder}meta/tasks.parquet", texts.replace_schema_metadata({"pandas": json.dumps(_TASKS_INDEX)})

@@ -88,12 +88,13 @@ def write_rows(request: Request, split: str, episodes: range, file: str, space: 
     metadata, size = {"huggingface": json.dumps({"info": {"features": features}})}, _row_bytes(fields)
     most = max((_LARGEST_GROUP_BYTES if table.fps else _GROUP_BYTES) // size, 1)
     groups = map(table.index_of, table.groups(size, _GROUP_BYTES, episodes))
+    coded = [field.name for field in fields if not (field.shape or field.dtype.startswith("float"))]
     with space.open(file) as sink:
         writer = None
         try:
             for index in (piece for group in groups for piece in np.split(group, range(most, len(group), most))):
                 rows = pa.table({own.name: _column(table, own, index, losses.get(own.name)) for own in fields})
-                writer = writer or pq.ParquetWriter(sink, rows.schema.with_metadata(metadata))
+                writer = writer or pq.ParquetWriter(sink, rows.schema.with_metadata(metadata), use_dictionary=coded)
                 opens = np.isin(index[1:], table.starts[episodes.start : episodes.stop]) & bool(table.fps)
                 for start, stop in spans(opens):
                     writer.write_table(rows.slice(start, stop - start), stop - start)

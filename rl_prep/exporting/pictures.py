@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+from PIL import Image
 
 from rl_prep.core.arrays import Array
 from rl_prep.core.tasks import tick
@@ -36,6 +37,11 @@ def frames_of(camera: Camera, field: Field, rows: Array) -> Iterator[Array]:
             fit(frame, resized := np.empty(camera.shape, camera.dtype), camera.fit)
             frame = resized.transpose(1, 2, 0)
         yield np.ascontiguousarray(with_channels(frame, field, 2))
+
+
+def levels_of(frame: Array) -> Array:
+    """How often each of the 256 levels of red comes, then those of green, then those of blue."""
+    return np.array(Image.fromarray(frame).histogram())
 
 
 def _encoded(frames: Iterator[Array], loss: images.Loss | None) -> Iterator[bytes]:

@@ -1,11 +1,11 @@
 """The statistics that LeRobot scales by."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import chain
 from math import prod
 
 import numpy as np
-from PIL import Image
 
 from rl_prep.core.arrays import Array, Json
 from rl_prep.core.draws import Permutation, key
@@ -14,14 +14,15 @@ from rl_prep.disk.column import SMALL_VALUES
 from rl_prep.disk.specs import Field
 from rl_prep.disk.workspace import Workspace
 from rl_prep.exporting.fields import ACTION, is_number, is_picture
-from rl_prep.exporting.pictures import frames_of
+from rl_prep.exporting.pictures import frames_of, levels_of
 from rl_prep.exporting.request import Request
 from rl_prep.exporting.table import Table
+from rl_prep.exporting.video import Filmed
 from rl_prep.jobs.engine import Engine
 from rl_prep.jobs.job import Job, Task
 from rl_prep.sets.statistics import MOST_EXACT_VALUES, QUANTILES, measure
 
-_CHUNK_VALUES, _TASK_PIXELS = 1 << 20, 1 << 24
+_CHUNK_VALUES, _TASK_PIXELS, _MOST_TASKS = 1 << 20, 1 << 23, 256
 _FEWEST_FRAMES, _SAMPLED_PIXELS = 100, 1 << 24
 _LEVELS = np.arange(256) / 255
 
@@ -67,13 +68,14 @@ def _of_depth(request: Request, split: str, field: Field, _: Workspace) -> Json:
 def _histogram(request: Request, split: str, field: Field, index: range | list[int], _: Workspace) -> list[int]:
     table, counts = request.tables[split], np.zeros(3 * len(_LEVELS), np.int64)
     for frame in frames_of(table.set.cameras[field.stream], field, table.rows(np.array(index))):
-        counts += Image.fromarray(frame).histogram()
+        counts += levels_of(frame)
         tick(1)
     return list(counts.tolist())
 
 
-def _of_histogram(counts: Array, frames: int) -> Json:
-    """From [3, 256]. A quantile is interpolated as NumPy does it."""
+def _of_histogram(levels: Array, field: Field) -> Json:
+    """A quantile is interpolated as NumPy does it."""
+    counts = levels.reshape(3, -1)
     total, below = counts[0].sum(), counts.cumsum(1)
     mean = counts @ _LEVELS / total
 
@@ -84,34 +86,41 @@ def _of_histogram(counts: Array, frames: int) -> Json:
 
     deviation = np.sqrt((counts * (_LEVELS - mean[:, None]) ** 2).sum(1) / total)
     figures = {"min": quantile(0), "max": quantile(1), "mean": mean, "std": deviation}
-    return _as_json(figures | {name: quantile(share) for name, share in QUANTILES.items()}, (3, 1, 1), frames)
+    return _as_json(
+        figures | {name: quantile(share) for name, share in QUANTILES.items()},
+        (3, 1, 1),
+        int(total) // prod(field.shape[:2]),
+    )
 
 
-def statistics(job: Job, engine: Engine, request: Request, split: str, decoded: set[str]) -> Json:
-    """A camera that was not `decoded` is measured on a sample, since decoding would take longer than all else."""
-    table, tasks, owners, frames = request.tables[split], [], [], {}
-    for number, field in enumerate(request.fields):
-        calls: list[tuple[Callable[[Workspace], object], int]]
-        name = f"statistics-{split}-{number}"
-        if is_picture(field) and field.shape[2] == 3:
-            index = range(len(table)) if field.name in decoded else _sample(table, field).tolist()
-            frames[field.name], step = len(index), max(_TASK_PIXELS // prod(field.shape[:2]), len(index) // 256 + 1)
-            calls = [
-                (partial(_histogram, request, split, field, part := index[start : start + step]), len(part))
-                for start in range(0, len(index), step)
-            ]
-        else:
-            measuring = _of_column if is_number(field) else _of_depth if is_picture(field) else None
-            calls = [(partial(measuring, request, split, field), 0)] if measuring else []
-        tasks += [Task(f"{name}-{part}", weight, call) for part, (call, weight) in enumerate(calls)]
-        owners += [field.name] * len(calls)
-    results: dict[str, list[Json]] = {}
-    for owner, result in zip(owners, job.run(engine, "Measuring", "frames", tasks), strict=True):
-        results.setdefault(owner, []).append(result)
-    return {
-        name: _of_histogram(np.array(own).sum(0).reshape(3, -1), frames[name]) if name in frames else own[0]
-        for name, own in results.items()
+def _tasks(request: Request, split: str, number: int, field: Field) -> list[Task]:
+    """Frames that are copied or linked are measured on a sample, since decoding would take longer than all else."""
+    table, name = request.tables[split], f"statistics-{split}-{number}"
+    if is_number(field) or (is_picture(field) and field.shape[2] == 1):
+        return [Task(name, 0, partial(_of_column if is_number(field) else _of_depth, request, split, field))]
+    if not is_picture(field):
+        return []
+    index = range(len(table)) if field.dtype == "image" else _sample(table, field).tolist()
+    step = max(_TASK_PIXELS // prod(field.shape[:2]), len(index) // _MOST_TASKS + 1)
+    parts = {start: index[start : start + step] for start in range(0, len(index), step)}
+    return [
+        Task(f"{name}-{at}", len(part), partial(_histogram, request, split, field, part)) for at, part in parts.items()
+    ]
+
+
+def statistics(job: Job, engine: Engine, request: Request, split: str, filmed: Mapping[str, list[Filmed]]) -> Json:
+    encoded = {
+        name: [file.levels for file in files] for name, files in filmed.items() if all(file.loss for file in files)
     }
+    tasks = {
+        field.name: [] if field.name in encoded and field.shape[2] == 3 else _tasks(request, split, number, field)
+        for number, field in enumerate(request.fields)
+    }
+    results, found = iter(job.run(engine, "Measuring", "frames", [*chain(*tasks.values())])), {}
+    for field in request.fields:
+        if parts := [next(results) for _ in tasks[field.name]] or encoded.get(field.name):
+            found[field.name] = parts[0] if isinstance(parts[0], dict) else _of_histogram(np.sum(parts, 0), field)
+    return found
 
 
 def of_episodes(table: Table, fields: list[Field], episodes: range) -> dict[str, Array]:

@@ -29,7 +29,7 @@ from rl_prep.disk.specs import DepthCode, Field
 from rl_prep.disk.video import OpenVideo
 from rl_prep.disk.workspace import Workspace
 from rl_prep.exporting.fields import depth_code
-from rl_prep.exporting.pictures import frames_of, is_whole
+from rl_prep.exporting.pictures import frames_of, is_whole, levels_of
 from rl_prep.exporting.request import Request
 from rl_prep.exporting.table import Table, folder_of
 
@@ -57,6 +57,7 @@ class Filmed(msgspec.Struct):
     codec: str
     pixels: str
     loss: Loss | None = None  # None where the packets were copied
+    levels: list[int] = []  # of the encoded frames, so that the statistics need not decode them again
 
 
 class _Uncopyable(Exception):
@@ -188,7 +189,7 @@ class _Filmer:
 
     def encoded(self, episodes: list[int]) -> Filmed:
         table, (height, width, _) = self._table, self._field.shape
-        lengths, loss = table.lengths[episodes], Loss()
+        lengths = table.lengths[episodes]
         firsts = (np.cumsum(lengths) - lengths).tolist()
         rows = table.rows(Ranges(table.starts[episodes], lengths).numbers())
         frames = frames_of(self._camera, self._field, rows)
@@ -200,7 +201,7 @@ class _Filmer:
             assert isinstance(stream, av.VideoStream)
             stream.height, stream.width, stream.pix_fmt, stream.codec_context.thread_count = height, width, pixels, 1
             container.start_encoding()
-            meter, starts = _Meter(stream, loss), set(firsts)
+            meter, starts = _Meter(stream), set(firsts)
             for number, frame in enumerate(chain(frames, [None])):
                 picture = None if frame is None else _picture(frame, code, number, number in starts)
                 packets = stream.encode(picture)
@@ -208,7 +209,9 @@ class _Filmer:
                     meter.add(frame, packets)
                 container.mux(packets)
                 tick(1)
-        return Filmed(episodes, firsts, len(rows), stream.codec.canonical_name, pixels, loss)
+        return Filmed(
+            episodes, firsts, len(rows), stream.codec.canonical_name, pixels, meter.loss, meter.levels.tolist()
+        )
 
 
 def _picture(frame: Array, code: DepthCode | None, number: int, is_key: bool) -> av.VideoFrame:
@@ -223,18 +226,20 @@ def _picture(frame: Array, code: DepthCode | None, number: int, is_key: bool) ->
 class _Meter:
     """Decodes each packet as it is written, and compares the frame with the one that went in."""
 
-    def __init__(self, stream: av.VideoStream, loss: Loss) -> None:
+    def __init__(self, stream: av.VideoStream) -> None:
+        self.loss, self.levels = Loss(), np.zeros(3 * 256, np.int64)
         self._decoder = av.CodecContext.create("h264", "r")
         self._decoder.extradata, self._decoder.thread_count = stream.codec_context.extradata, 1
-        self._waiting, self._loss, self._converter = deque[Array](), loss, VideoReformatter()
+        self._waiting, self._converter = deque[Array](), VideoReformatter()
 
     def add(self, frame: Array | None, packets: Sequence[Packet]) -> None:
         """None ends the video."""
         if frame is not None:
             self._waiting.append(frame)
+            self.levels += levels_of(frame)
         for packet in [*packets, None] if frame is None else packets:
             for decoded in self._decoder.decode(packet):
-                self._loss.add(self._waiting.popleft(), to_rgb(decoded, self._converter))
+                self.loss.add(self._waiting.popleft(), to_rgb(decoded, self._converter))
 
 
 def write_videos(request: Request, split: str, field: Field, episodes: list[int], space: Workspace) -> list[Filmed]:

@@ -62,24 +62,22 @@ def _lines(folder: Folder, address: Address, has_picture: bool) -> list[str]:
 
 def _files(folder: Folder, address: Address, may_draw: bool) -> dict[str, bytes]:
     if isinstance(folder.manifest, ExportManifest):
-        own = (read_small(folder.path / CARD) or b"").decode(errors="replace")
-        return {CARD: (export_card(folder.manifest, address) if is_unedited(own, "") else own).encode()}
+        own = read_small(folder.path / CARD) or b""
+        return {CARD: export_card(folder.manifest, address) if is_unedited(own, "") else own}
     files = {}
     with quiet(logging.ERROR):
         if may_draw:
             with suppress(RlPrepError):
                 files[PICTURE] = draw_sheet(for_sheet(folder.path, "train", _SAMPLES, 0))
-        return files | {CARD: signed(_lines(folder, address, bool(files)), address.key).encode()}
+        return files | {CARD: signed(_lines(folder, address, bool(files)), address.key)}
 
 
 def write_card(job: Upload, path: Place) -> None:
     """At the top of the repository, unless that has a card of somebody else's, or one for another folder."""
     address, top = job.address, replace(job.address, key="")
-    if not (
-        address.repo and is_unedited(found := (read_small(top / CARD) or b"").decode(errors="replace"), address.key)
-    ):
+    if not (address.repo and is_unedited(found := read_small(top / CARD) or b"", address.key)):
         return
-    files = _files(Folder(path), address, PICTURE in found or read_small(top / PICTURE) is None)
-    if files[CARD].decode() != found:
+    files = _files(Folder(path), address, PICTURE.encode() in found or read_small(top / PICTURE) is None)
+    if files[CARD] != found:
         for name, data in files.items():
             replace(job.send, address=top).put(name, data)

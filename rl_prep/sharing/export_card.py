@@ -60,12 +60,15 @@ def _about(manifest: ExportManifest) -> str:
     about = f"{kind} with {' and '.join(sizes)}, exported with rl-prep."
     about += f" It has {manifest.fps:g} steps a second." if manifest.fps else ""
     about += " A row has an observation, the action that followed it, and under `next.` what that action brought."
+    about += " Depth is in metres, and 0 is no reading." * any(
+        field.channels and field.shape[2] == 1 for field in manifest.fields
+    )
     if manifest.layout == "parquet":
-        return f"{about} Those are null on an episode's last state."
+        return f"{about} On an episode's last state, the action and what it brought are null."
     return about + " The validation episodes are a data set of their own, in `val/`." * ("val" in manifest.splits)
 
 
-def export_card(manifest: ExportManifest, place: Place) -> str:
+def export_card(manifest: ExportManifest, place: Place) -> bytes:
     """Beside the files, it names no path of this machine."""
     folder, title = (place.key, place.name) if isinstance(place, Address) else ("", manifest.source.name)
     lines = [*header(manifest.origins, _entries(manifest, folder)), f"# {code(title)}", "", _about(manifest), ""]

@@ -46,11 +46,11 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
     return [next(lines), "|" + "---|" * len(headings), *lines]
 
 
-def signed(lines: Sequence[str], key: str) -> str:
+def signed(lines: Sequence[str], key: str) -> bytes:
     """`key` is the folder that it describes, from the card's own."""
     text = "\n".join(lines) + "\n"
-    return f"{text}\n<!-- rl-prep writes this card again unless it is edited: {digest([text, key])} -->\n"
+    return f"{text}\n<!-- rl-prep writes this card again unless it is edited: {digest([text, key])} -->\n".encode()
 
 
-def is_unedited(card: str, key: str) -> bool:
-    return not card or card == signed([card.rpartition("\n\n<!--")[0]], key)
+def is_unedited(card: bytes, key: str) -> bool:
+    return not card or card == signed([card.decode(errors="replace").rpartition("\n\n<!--")[0]], key)

@@ -163,8 +163,7 @@ def test_lerobots_tools_keep_the_statistics_of_what_they_cut(pair, tmp_path):
     np.testing.assert_allclose(cut.meta.stats["action"]["mean"], whole(cut)["action"].mean(0), rtol=1e-5)
 
 
-def test_validation_and_pushed_folders_open(pair, hub, buckets, tmp_path, monkeypatch):
-    monkeypatch.setattr("lerobot.datasets.dataset_metadata.get_safe_version", lambda _, version: version)
+def test_validation_and_pushed_folders_open(pair, hub, buckets, tmp_path):
     dataset = build(pair[0].with_name("store"), tmp_path / "set", Windows(), val_episodes=2)
     out, linked = (export(dataset, tmp_path / f"{link}", format="lerobot", link=link) for link in (False, True))
     push(out, "hf://datasets/lab/set"), push(linked, "s3://lab/linked")

@@ -9,9 +9,10 @@ from itertools import islice
 
 import pytest
 import torch
-from episodes import ROOT, everything, read_off, run
+from episodes import ROOT, assert_same, everything, read_off, run
 
-from rl_prep import Loader, Windows, build
+from rl_prep import Loader, Windows, build, fetch
+from rl_prep.exporting.items import Items
 
 FOLDER = ROOT / "tests/format_v3"
 EXPECTED = torch.load(FOLDER / "expected.pt", weights_only=True)
@@ -100,3 +101,17 @@ def test_a_refreshed_state_resumes_and_the_split_holds(tmp_path):
     assert_hold(islice(loader, 4), RECORDINGS["after_state"])
     dataset = build(FOLDER / "recordings/recorded", tmp_path / "set", Windows(), val=0.3)
     assert everything(dataset, split="val")["episode"].unique().tolist() == RECORDINGS["val"]
+
+
+def test_a_linked_export_gives_the_same_samples_and_another_is_fetched(tmp_path):
+    """`exports/linked` points to `exports/store`, whose second episode it holds out."""
+    run("verify", linked := FOLDER / "exports/linked")
+    offsets = {"observation.images.image": [-1, 0], "action": [0, 1]}
+    for root, expected in torch.load(FOLDER / "exports/expected.pt", weights_only=True).items():
+        assert_hold(Items(linked / root, offsets=offsets).take(range(len(expected))), expected)
+    assert_same(
+        *(
+            everything(path, Windows(1))
+            for path in (fetch(FOLDER / "exports/table", tmp_path), FOLDER / "exports/store")
+        )
+    )
