@@ -44,7 +44,7 @@ LATEST = $(if $(value FROM),FROM,$(shell test -f $(call text,CRITIC)/manifest.js
 
 .DEFAULT_GOAL := help
 .PHONY: help install demo test test-floors test-lerobot lint fetch derive edit merge critic pairs chunks shard inspect \
-	export push clean bench bench-scale examples example-world-model example-latents example-critic example-better-policy example-policy example-goals \
+	view export push clean bench bench-scale examples example-world-model example-latents example-critic example-better-policy example-policy example-goals \
 	example-record example-collect
 
 help: ## List the targets
@@ -149,6 +149,9 @@ merge: install ## STORES="data/a data/b" [MERGED RENAME DROP PAD=1 PAD_TO MIX_RA
 inspect: install ## Audit the critic set, or else the store [FROM]
 	$(RL_PREP) inspect $(call text,$(LATEST)) $(MORE)
 
+view: install ## Open the critic set, or else the store, in the browser [FROM]
+	$(RL_PREP) view $(call text,$(LATEST)) $(MORE)
+
 shard: install ## Shard the critic set, or else the store [FROM SHARDS RESIZE BATCH_SIZE NORMALIZE DTYPE SEED COMPACT=1]
 	$(RL_PREP) shard $(call text,$(LATEST)) -o $(call text,SHARDS) $(call flag,resize,RESIZE) $(call flag,batch-size,BATCH_SIZE) \
 		$(call flag,normalize,NORMALIZE) $(call flag,dtype,DTYPE) $(call flag,seed,SEED) \
@@ -220,7 +223,7 @@ WITH_ROBOT = $(call switch,robot,ROBOT)
 bench: install .venv-peers/.installed $(if $(WITH_ROBOT),.venv-robot/.installed) ## Measure speed beside peers and limits [ROBOT=0]
 	$(BIN)/python -m benchmarks.speed $(if $(WITH_ROBOT),,--without robot --without lerobot) $(MORE)
 
-bench-scale: install .venv-peers/.installed ## Measure how time and memory grow with the data
+bench-scale: install .venv-peers/.installed $(if $(WITH_ROBOT),.venv-robot/.installed) ## Measure how time and memory grow; needs Chromium [ROBOT=0]
 	$(BIN)/python -m benchmarks.scale $(MORE)
 
 clean: ## Remove out/ and the caches; data/ and the environments stay

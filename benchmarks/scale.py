@@ -18,6 +18,7 @@ import pyarrow.parquet as pq
 from benchmarks import inputs
 from benchmarks.harness import ROOT, machine, record, remove, size
 from benchmarks.recording import recording
+from benchmarks.viewing import viewing
 
 REPEATS = 3
 CHILD = """
@@ -291,7 +292,8 @@ def days(work):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (frames, rlds, steps, tables, merging, editing, mixing, days, recording)}
+    every = (frames, rlds, steps, tables, merging, editing, mixing, days, recording, viewing)
+    parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append")
     (ROOT / "out").mkdir(exist_ok=True)

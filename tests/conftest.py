@@ -19,6 +19,7 @@ for _name in [
 os.environ.update(
     _buckets.settings(_home.name),
     RL_PREP_CACHE=f"{_home.name}/rl-prep",
+    XDG_DATA_HOME=_home.name,
     HF_ENDPOINT=_server.url,
     HF_HOME=_home.name,
     HF_HUB_DISABLE_TELEMETRY="1",

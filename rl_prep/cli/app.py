@@ -6,13 +6,14 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
 import rl_prep
-from rl_prep.cli.commands import add_command
+from rl_prep.cli.commands import InGroups, add_command
 from rl_prep.cli.inspection import show_inspection
 from rl_prep.cli.terminal import say
 from rl_prep.cli.views import show_written
@@ -57,6 +58,7 @@ Out = Annotated[Path, _OUT]
 AnyFolder = Annotated[Any, typer.Argument(parser=place, help="A store, a dataset or shards, here or at an address.")]
 
 app = typer.Typer(
+    cls=InGroups,
     help="Turn recorded episodes into GPU training data: fetch, then build, then shard.",
     epilog="\b\nExample:\n  rl-prep fetch owner/name -o data/store\n  rl-prep shard data/store -o data/shards",
     no_args_is_help=True,
@@ -181,6 +183,23 @@ def _merge(
     _done(rl_prep.merge(stores, out, **options))
 
 
+def _view(
+    path: AnyFolder,
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="The port on this machine. Default: 8377, or a free one.")
+    ] = None,
+    browser: Annotated[bool, typer.Option(help="Open the page in a browser.")] = True,
+) -> None:
+    """Watch, sort and mark episodes in the browser."""
+    from rl_prep.viewing.server import serve
+
+    def announce(url: str, port: int) -> None:
+        say(url, "Open ", "bold green")
+        say(f"From another machine, first run `ssh -L {port}:127.0.0.1:{port} HOST` there. Ctrl-C stops the page.")
+
+    serve(path, port, browser, announce)
+
+
 def _inspect(
     path: AnyFolder,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
@@ -202,12 +221,16 @@ def _preview(
     out: Annotated[
         Path,
         typer.Option(
-            "--out", "--output", "-o", parser=path, help="A .png for a contact sheet, or a .gif for an episode."
+            "--out",
+            "--output",
+            "-o",
+            parser=path,
+            help="A .png for a contact sheet, or an .mp4 or .gif for an episode.",
         ),
     ],
     split: Annotated[Literal["train", "val"], typer.Option(help="The split to show.")] = "train",
     samples: Annotated[int, typer.Option(help="Samples on the sheet; for a critic set, of each class.")] = 6,
-    episode: Annotated[int | None, typer.Option(help="The episode that a .gif plays. Default: the first.")] = None,
+    episode: Annotated[int | None, typer.Option(help="The episode that a video plays. Default: the first.")] = None,
     at: Annotated[
         str | None, typer.Option(metavar="EPISODE:STEP,...", help="Draw the samples at these places, in either split.")
     ] = None,
@@ -226,21 +249,24 @@ def _verify(path: AnyFolder) -> None:
     say(f"{count(rl_prep.verify(path), 'file')} match the manifest.", "OK: ", "bold green")
 
 
-add_command(app, "fetch", _fetch, "lerobot/pusht -o data/store --max-episodes 20", FetchOptions)
-add_command(
-    app, "derive", _derive, "data/store -o data/latents --name dino --model facebook/dinov2-small", DeriveOptions
-)
-add_command(app, "edit", _edit, "data/store -o data/clean --trim-idle --fps 10 --delta none", EditOptions)
-add_command(app, "merge", _merge, "data/monday data/tuesday -o data/all --rename frames=image", MergeOptions)
+_add = partial(add_command, app, "Get and change episodes")
+_add("fetch", _fetch, "lerobot/pusht -o data/store --max-episodes 20", FetchOptions)
+_add("edit", _edit, "data/store -o data/clean --trim-idle --fps 10 --delta none", EditOptions)
+_add("derive", _derive, "data/store -o data/latents --name dino --model facebook/dinov2-small", DeriveOptions)
+_add("merge", _merge, "data/monday data/tuesday -o data/all --rename frames=image", MergeOptions)
+_add = partial(add_command, app, "Choose samples and labels")
 for _name, _recipe in RECIPES.items():
     _example = f"data/store -o data/{_name} {_recipe.example}"
-    add_command(app, f"build-{_name}", _builder(_recipe), _example, _recipe, Choice, Holdout, help=_recipe.purpose)
-add_command(app, "shard", _shard, "data/windows -o data/shards --resize 64x64 --batch-size 32", ShardOptions)
-add_command(app, "export", _export, "data/store -o data/for-lerobot --format lerobot", ExportOptions)
-add_command(app, "push", _push, "data/shards hf://datasets/owner/name")
-add_command(app, "inspect", _inspect, "data/store")
-add_command(app, "preview", _preview, "data/windows -o windows.png")
-add_command(app, "verify", _verify, "data/shards")
+    _add(f"build-{_name}", _builder(_recipe), _example, _recipe, Choice, Holdout, help=_recipe.purpose)
+_add = partial(add_command, app, "Write and share")
+_add("shard", _shard, "data/windows -o data/shards --resize 64x64 --batch-size 32", ShardOptions)
+_add("export", _export, "data/store -o data/for-lerobot --format lerobot", ExportOptions)
+_add("push", _push, "data/shards hf://datasets/owner/name")
+_add = partial(add_command, app, "Look and check")
+_add("view", _view, "data/store")
+_add("inspect", _inspect, "data/store")
+_add("preview", _preview, "data/windows -o windows.png")
+_add("verify", _verify, "data/shards")
 
 
 def main() -> None:

@@ -3,9 +3,11 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import fields
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 import typer
+from typer.core import TyperGroup
 
 from rl_prep.cli.terminal import err, reporting, say
 from rl_prep.core.errors import RlPrepError
@@ -29,8 +31,18 @@ def _option_parameters(options: type[Options]) -> list[inspect.Parameter]:
     return [_parameter(spec.name, spec.default, spec.metadata["rule"]) for spec in specs if "rule" in spec.metadata]
 
 
+class InGroups(TyperGroup):
+    """Lists the commands under headings, each with its whole summary."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        for heading, commands in groupby(self.commands.items(), lambda item: getattr(item[1], "rich_help_panel", "")):
+            with formatter.section(heading):
+                formatter.write_dl([(name.ljust(max(map(len, self.commands))), own.help) for name, own in commands])
+
+
 def add_command(
     app: typer.Typer,
+    heading: str,
     name: str,
     function: Callable[..., None],
     example: str,
@@ -77,6 +89,7 @@ def add_command(
     parameters = [context, *own[:2], *shared, *own[2:]]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    app.command(
-        name, help=help or function.__doc__, epilog=f"\b\nExample:\n  rl-prep {name} {example}", no_args_is_help=True
-    )(command)
+    epilog = f"\b\nExample:\n  rl-prep {name} {example}"
+    app.command(name, help=help or function.__doc__, epilog=epilog, no_args_is_help=True, rich_help_panel=heading)(
+        command
+    )

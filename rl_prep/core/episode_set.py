@@ -17,7 +17,7 @@ from rl_prep.core.episodes import Episodes
 from rl_prep.core.errors import OptionError
 from rl_prep.core.messages import listing
 from rl_prep.core.mixes import Narrowed, Own
-from rl_prep.core.streams import Stream
+from rl_prep.core.streams import PADDING, Stream
 
 if TYPE_CHECKING:
     from rl_prep.disk.camera import Camera
@@ -108,6 +108,12 @@ class EpisodeSet:
     def arrives_with_step(self, name: str) -> bool:
         """Whether a column is stored beside its step's action, and arrives with the frame that the step leads to."""
         return name == self.roles.get("reward") or bool(names.without_next(name))
+
+    def value_rows(self, name: str, episodes: Episodes, places: Array, rows: Array, side: str) -> Array:
+        """Where a column has its value for these rows, or PADDING. A step's is that `into` a row, or `from` it."""
+        if name in self.roles.values() or self.arrives_with_step(name):
+            return episodes.action_rows(places, rows, side)
+        return np.where(episodes.has_action(rows), rows, PADDING) if self.columns[name].filler else rows
 
     def find(self, name: str, option: str, cameras: bool = False) -> str:
         """The set's own name for what the user called `name`."""

@@ -66,6 +66,16 @@ class Episodes:
         """The place of each row's episode. A row that was left out gets the next one's."""
         return self.stops.searchsorted(rows, side="right")
 
+    def first_steps(self, rows: Array) -> dict[int, int]:
+        """By the ids of the rows' episodes, the step of the first row in each."""
+        places, firsts = np.unique(self.holding(rows := np.sort(rows)), return_index=True)
+        return dict(zip(self.ids[places].tolist(), (rows[firsts] - self.origins[places]).tolist(), strict=True))
+
+    def has_action(self, rows: Array) -> Array:
+        """Whether each row is no filler."""
+        places = self.holding(rows)
+        return np.asarray((rows >= self.action_starts[places]) & (rows < self.action_stops[places]))
+
     def place(self, row: int) -> str:
         episode = int(self.holding(np.asarray(row)))
         return f"episode {self.ids[episode]}, step {row - self.origins[episode]}"

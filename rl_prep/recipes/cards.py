@@ -13,6 +13,7 @@ Sample = Mapping[str, Array]  # one sample of a batch, with uint8 frames
 
 _MOST_SLOTS = 16
 _MOST_STACKED = 4
+_MOST_NUMBERS = 16
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,8 @@ def under(sample: Sample, *keys: str) -> dict[str, Array]:
 
 def numbers(values: Array) -> str:
     flat = np.ravel(values).tolist()
-    words = [f"{value:.2g}" if isinstance(value, float) and abs(value) < 100 else f"{value:.0f}" for value in flat[:3]]
-    return " ".join(words) + " ..." * (len(flat) > 3)
+    words = [f"{value:.2g}" if isinstance(value, float) and abs(value) < 100 else f"{value:.0f}" for value in flat]
+    return ", ".join(words) if len(words) <= _MOST_NUMBERS else f"{', '.join(words[:3])} and {len(words) - 3:,} more"
 
 
 def place(sample: Sample) -> str:

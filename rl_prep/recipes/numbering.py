@@ -13,7 +13,6 @@ from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.episodes import Episodes
 from rl_prep.core.errors import OptionError
 from rl_prep.core.ranges import Ranges
-from rl_prep.core.streams import PADDING
 from rl_prep.core.where import RowTest
 
 PLACES = ("index", "episode", "step")  # the keys that every batch has
@@ -111,9 +110,7 @@ class Numbering:
 
     def value_rows(self, name: str, episodes: Array, rows: Array) -> Array:
         """Where a column has its value for the samples at these rows, and PADDING where it has none."""
-        if name in self.set.roles.values() or self.set.arrives_with_step(name):
-            return self.episodes.action_rows(episodes, rows, self.side)
-        return np.where(self._is_no_filler(rows), rows, PADDING) if self.set.columns[name].filler else rows
+        return self.set.value_rows(name, self.episodes, episodes, rows, self.side)
 
     def _place_keys(self, episodes: Array, rows: Array) -> dict[str, Array]:
         return {"episode": self.episodes.ids.take(episodes), "step": rows - self.episodes.origins.take(episodes)}
@@ -176,8 +173,3 @@ class Numbering:
             for name, values in table.items():
                 values[index[0] : index[-1] + 1] = found[name]
         return table
-
-    def _is_no_filler(self, rows: Array) -> Array:
-        episodes = self.episodes.holding(rows)
-        starts, stops = self.episodes.action_starts[episodes], self.episodes.action_stops[episodes]
-        return np.asarray((rows >= starts) & (rows < stops))

@@ -215,14 +215,14 @@ class Samples(Numbering, ABC):
         """A filler is read as padding where scaling would make a value of it."""
         if name not in self._scales or not self.set.columns[name].filler:
             return rows
-        return np.where(self._is_no_filler(rows), rows, PADDING)
+        return np.where(self.episodes.has_action(rows), rows, PADDING)
 
     def kept(self, rows: Array, action_rows: Array) -> Keys:
         return {
             **{key: self._kept(name, self._kept_rows(name, rows)) for key, name in self.keep.items()},
             **{key: self._kept(name, action_rows) for key, name in self.keep_with_action.items()},
             **{key: self._kept(name, self._kept_rows(name, rows), True) for key, name in self.keep_exact.items()},
-            **{f"{key}_valid": self._is_no_filler(rows) for key in self._masked},
+            **{f"{key}_valid": self.episodes.has_action(rows) for key in self._masked},
         }
 
 

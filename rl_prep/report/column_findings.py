@@ -32,16 +32,16 @@ def _spreads(statistics: Json, low: str, high: str) -> Array:
     return np.asarray(np.maximum(spreads, np.median(spreads[spreads > 0]) / 10)) if spreads.any() else spreads
 
 
-def _search(chosen: EpisodeSet, name: str, test: Callable[[Array], Array]) -> tuple[int, list[int], int, int]:
-    """How many values pass the test, their episodes, and the row and the dimension of the first."""
-    total, hit, first = 0, np.zeros(len(chosen.episodes), bool), (0, 0)
+def _search(chosen: EpisodeSet, name: str, test: Callable[[Array], Array]) -> tuple[int, dict[int, int], int, int]:
+    """How many values pass the test, their first step in each episode, and the row and the dimension of the first."""
+    total, steps, first = 0, dict[int, int](), (0, 0)
     for rows, chunk in column_chunks(chosen, name):
         passed = test(chunk)
         if len(places := np.flatnonzero(passed.any(1))):
             first = first if total else (int(rows[places[0]]), int(passed[places[0]].argmax()))
             total += int(passed.sum())
-            hit[chosen.episodes.holding(rows[places])] = True
-    return total, chosen.episodes.ids[hit].tolist(), *first
+            steps |= {id: step for id, step in chosen.episodes.first_steps(rows[places]).items() if id not in steps}
+    return total, steps, *first
 
 
 def _not_finite(chosen: EpisodeSet, val: EpisodeSet | None, train: Json) -> Iterator[Json]:

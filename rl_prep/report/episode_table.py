@@ -26,7 +26,7 @@ def _for_json(value: Any) -> Any:
     return None if isinstance(value, float) and not isfinite(value) else value
 
 
-def episode_table(dataset: Dataset) -> list[Json]:
+def episode_facts(dataset: Dataset) -> dict[str, list[Any]]:
     chosen, episodes = dataset.set, dataset.set.episodes
     with np.errstate(invalid="ignore", over="ignore"):
         totals = returns(chosen)
@@ -40,4 +40,9 @@ def episode_table(dataset: Dataset) -> list[Json]:
     }
     if SOURCE_EPISODE in chosen.columns:
         table |= {name: _firsts(chosen, name) for name in (SOURCE, SOURCE_EPISODE) if name in chosen.columns}
-    return [dict(zip(table, map(_for_json, line), strict=True)) for line in zip(*table.values(), strict=True)]
+    return {name: list(map(_for_json, values)) for name, values in table.items()}
+
+
+def episode_table(dataset: Dataset) -> list[Json]:
+    table = episode_facts(dataset)
+    return [dict(zip(table, line, strict=True)) for line in zip(*table.values(), strict=True)]

@@ -1,6 +1,6 @@
 """Things in the data that often spoil a training run, each with its remedy."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import prod
 
 import numpy as np
@@ -22,16 +22,19 @@ SHORT_ROWS, SHORT_SHARE = 3, 0.1
 LEAVE_OUT = "leave those episodes out with --exclude"
 
 
-def finding(kind: str, message: str, remedy: str, episodes: Sequence[int] = (), columns: Sequence[str] = ()) -> Json:
-    """`exclude` holds the episodes to drop in order to be rid of it."""
-    found: Json = {
+def finding(
+    kind: str, message: str, remedy: str, episodes: Sequence[int] | Mapping[int, int] = (), columns: Sequence[str] = ()
+) -> Json:
+    """`episodes` are ids, each with the step to look at, or else with 0. `exclude` has those that must go."""
+    steps = episodes if isinstance(episodes, Mapping) else dict.fromkeys(episodes, 0)
+    places = {"episodes": list(steps), "steps": list(map(int, steps.values())), "exclude": list(steps)}
+    return {
         "kind": kind,
         "message": message,
         "remedy": remedy,
-        "episodes": list(episodes),
-        "exclude": list(episodes),
+        **places,
+        **({"columns": list(columns)} if columns else {}),
     }
-    return found | ({"columns": list(columns)} if columns else {})
 
 
 def cut_flags(episodes: Episodes, cuts: Iterable[tuple[int, int, int]]) -> list[str]:
@@ -102,8 +105,8 @@ def _blank_findings(camera: str, ids: list[int], views: list[View]) -> Iterator[
         yield finding(
             "blank",
             message,
-            f"Look with `rl-prep preview -o FILE.gif --episode {first}`. If the camera failed, {LEAVE_OUT}.",
-            list(blank),
+            f"Look with `rl-prep view`. If the camera failed, {LEAVE_OUT}.",
+            {episode: steps[0] for episode, steps in blank.items()},
         )
 
 
@@ -118,7 +121,8 @@ def _frozen_findings(camera: str, episodes: Episodes, moving: tuple[Array, Array
         >= min(length, FROZEN_FRAMES)
     ]
     if runs:
-        (length, step, worst, _), ids = max(runs, key=lambda run: run[0]), list(dict.fromkeys(run[2] for run in runs))
+        length, step, worst, _ = max(runs, key=lambda run: run[0])
+        ids = episodes.first_steps(np.array([episodes.starts[at] + first for _, first, _, at in runs]))
         message = (
             f"{camera!r} freezes in {count(len(ids), 'episode')}: episode {worst} has {length} identical frames "
             f"from step {step}."
@@ -141,7 +145,8 @@ def episode_findings(chosen: EpisodeSet, moving: tuple[Array, Array], scanned: l
         if name in chosen.cameras:
             yield from _blank_findings(name, ids, views)
             yield from _frozen_findings(name, episodes, moving, views)
-        if resets := [ids[at] for at in range(len(ids) - 1) if _looks_like_a_reset(views[at], views[at + 1])]:
+        suspects = (at for at in range(len(ids) - 1) if _looks_like_a_reset(views[at], views[at + 1]))
+        if resets := {ids[at]: lengths[at] - 1 for at in suspects}:
             message = f"In {count(len(resets), 'episode')}, the last {name!r} looks like the next episode's first."
             yield finding(
                 "reset_frame",

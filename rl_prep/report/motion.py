@@ -69,7 +69,8 @@ Spot = tuple[int, int, int, int]  # an episode's place, the steps at which a fau
 
 def _spotted(kind: str, what: str, usual: Usual, episodes: Episodes, spots: list[Spot]) -> Iterator[Json]:
     if spots:
-        ids, (at, start, stop, dimension) = episodes.ids[sorted({spot[0] for spot in spots})].tolist(), min(spots)
+        at, start, stop, dimension = min(spots)
+        ids = episodes.first_steps(np.array([episodes.starts[spot[0]] + spot[1] for spot in spots]))
         message = (
             f"{usual.column.name!r} {what} in {count(len(ids), 'episode')}, first in dimension "
             f"{dimension_names(usual.column)[dimension]} at episode {episodes.ids[at]}, step {start}"
@@ -163,7 +164,7 @@ def _idle(chosen: EpisodeSet, moving: tuple[Array, Array], action: Usual | None)
         ends += [(max(last - least + 1, first), last)] * int(after[at] >= least and not _is_paid(chosen, first, last))
         is_idle[at] = any(not (action and action.moves(action.values(*end))) for end in ends)
     if is_idle.any():
-        ids = episodes.ids[is_idle].tolist()
+        ids = episodes.first_steps(np.where(before >= least, episodes.starts, stops - 1)[is_idle])
         what = repr(chosen.state) if chosen.state else "The picture"
         message = (
             f"{what} rests in {count(len(ids), 'episode')}: for {count(before[is_idle].sum(), 'row')} at the starts, "

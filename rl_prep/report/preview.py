@@ -1,10 +1,12 @@
-"""`preview`: a contact sheet of samples, or an episode as a GIF."""
+"""`preview`: a contact sheet of samples, or an episode as a video."""
 
 import io
-import operator
+import math
 from collections.abc import Iterable, Iterator
+from fractions import Fraction
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -17,11 +19,13 @@ from rl_prep.disk.workspace import replacing
 from rl_prep.recipes.cards import Card, Panel, place, signals, under
 from rl_prep.remote.address import Address, as_place
 from rl_prep.remote.connect import pinned
-from rl_prep.report.drawing import ACCENT, FAINT, INK, bar_tile, frame_tile, join, line_plot, outlined, text
-from rl_prep.report.shown import MOST_GIF_FRAMES, Shown, for_gif, for_places, for_sheet
+from rl_prep.report.drawing import ACCENT, FAINT, INK, PAPER, bar_tile, frame_tile, join, line_plot, outlined, text
+from rl_prep.report.shown import Played, Shown, open_samples, parse_spots
 
-_SIDE, _GIF_SIDE = 128, 320
-_CARDS_ACROSS = 8
+_SIDE, _SPARE = 256, 48
+_PLAYED_SIDES = {".mp4": 512, ".gif": 320}  # a GIF is slow to make, and large
+_CARDS_ACROSS, _WIDEST = 6, 1600
+_MOST_GIF_FRAMES, _USUAL_FPS = 1000, 10
 _COLOURS = {"plain": INK, "target": ACCENT, "padding": FAINT}
 _SIGNATURE = "rl-prep preview"
 
@@ -41,9 +45,15 @@ def _panel(shown: Shown, panel: Panel, peers: list[Panel]) -> Image.Image:
 
 
 def _card(shown: Shown, card: Card, peers: list[Panel]) -> Image.Image:
-    strip = join([_panel(shown, panel, peers) for panel in card.panels], across=True)
-    plots = [line_plot(name, series, (strip.width, 80)) for name, series in card.series.items()]
-    return join([text([card.title]), *plots, strip], across=False, gap=1)
+    panels = [_panel(shown, panel, peers) for panel in card.panels]
+    each = math.ceil(len(panels) / math.ceil(sum(panel.width for panel in panels) / _WIDEST))
+    strip = join([join(panels[at : at + each], across=True) for at in range(0, len(panels), each)], across=False)
+    plots = [line_plot(name, series, (max(strip.width, 2 * _SIDE), 140)) for name, series in card.series.items()]
+    return join(
+        [text([card.title], width=max([strip.width, *(plot.width for plot in plots)])), *plots, strip],
+        across=False,
+        gap=1,
+    )
 
 
 def _sheet_rows(shown: Shown) -> Iterator[Image.Image]:
@@ -70,46 +80,73 @@ def draw_sheet(shown: Shown) -> bytes:
     return file.getvalue()
 
 
-def _gif_frames(shown: Shown) -> Iterator[Image.Image]:
-    samples = list(map(shown.recipe.moment, shown.groups[""]))
-    cameras = [name for name in under(samples[0], "pixel_values", "observations") if name in shown.frame_keys]
-    cameras = cameras or [name for name in shown.frame_keys if name in samples[0]]  # under the source's own names
-    plotted = under(samples[0], *(() if cameras else ("observations", "actions")), "rewards", "labels")
-    size = _GIF_SIDE, 60 if cameras else 110
-    plots = [line_plot(name, np.array([sample[name] for sample in samples]), size) for name in plotted]
-    for number, sample in enumerate(samples):
-        tiles = [frame_tile(sample[name], _GIF_SIDE) for name in cameras]
-        marked = [plot.copy() for plot in plots]
+def _pictures(played: Played, side: int) -> Iterator[Image.Image]:
+    """One for each step."""
+    numbers, plots = list(map(played.recipe.moment, played.numbers)), []
+    for number, sample in enumerate(map(played.recipe.moment, played.samples)):
+        cameras = [name for name in under(sample, "pixel_values", "observations") if name in played.frame_keys]
+        cameras = cameras or [name for name in played.frame_keys if name in sample]  # under the source's own names
+        tiles = [join([frame_tile(sample[name], side) for name in cameras], across=True)] if cameras else []
+        width, height = max([side, *(tile.width for tile in tiles)]), 80 if cameras else 140
+        if not number:
+            plotted = under(numbers[0], *(() if cameras else ("observations",)), "actions", "rewards", "labels")
+            plots = [line_plot(name, np.array([own[name] for own in numbers]), (width, height)) for name in plotted]
+        marked, across = [plot.copy() for plot in plots], (number + 0.5) * width / len(numbers)
         for plot in marked:
-            across = (number + 0.5) * plot.width / len(samples)
-            ImageDraw.Draw(plot).line([(across, 0), (across, plot.height)], ACCENT)
-        caption = text([place(sample), ", ".join(signals(sample))], width=_GIF_SIDE)
-        yield join([*([join(tiles, across=True)] if tiles else []), *marked, caption], across=False, margin=4)
+            ImageDraw.Draw(plot).line([(across, plot.height - height), (across, plot.height)], ACCENT, 2)
+        yield join([*tiles, *marked, text([place(sample), *signals(sample)], width=width)], across=False, margin=4)
+
+
+def _of_one_size(pictures: Iterator[Image.Image]) -> Iterator[Image.Image]:
+    """The first one's, with even sides for the codec and room for captions that wrap further."""
+    first = next(pictures)
+    for picture in chain([first], pictures):
+        sheet = Image.new("RGB", (first.width + first.width % 2, first.height + first.height % 2 + _SPARE), PAPER)
+        sheet.paste(picture)
+        yield sheet
+
+
+def _write_mp4(pictures: Iterator[Image.Image], fps: float, file: BinaryIO) -> None:
+    import av
+
+    with av.open(file, "w", format="mp4") as video:
+        video.metadata["comment"] = _SIGNATURE
+        stream = video.add_stream("libx264", Fraction(fps).limit_denominator(1001), {"preset": "veryfast", "crf": "20"})
+        assert isinstance(stream, av.VideoStream)
+        for number, picture in enumerate(pictures):
+            if not number:
+                stream.width, stream.height = picture.size
+            video.mux(stream.encode(av.VideoFrame.from_ndarray(np.asarray(picture), "rgb24")))
+        video.mux(stream.encode())
+
+
+def _write_episode(played: Played, out: Path) -> None:
+    pictures, fps = _of_one_size(_pictures(played, _PLAYED_SIDES[out.suffix.lower()])), played.fps or _USUAL_FPS
+    with replacing(out) as file:
+        if out.suffix.lower() == ".mp4":
+            _write_mp4(pictures, fps, file)
+            return
+        if len(played.numbers) > _MOST_GIF_FRAMES:
+            note(f"The GIF stops after {_MOST_GIF_FRAMES:,} steps. An .mp4 has them all.")
+        first, *rest = islice(pictures, _MOST_GIF_FRAMES)
+        duration = max(1000 / fps, 20)  # browsers slow down anything faster
+        first.save(file, "GIF", save_all=True, append_images=rest, duration=duration, loop=0, comment=_SIGNATURE)
 
 
 def _check_target(out: Path, overwrite: bool) -> None:
     """An earlier preview is replaced freely, and any other file only on request."""
-    if out.suffix.lower() not in (".png", ".gif"):
+    if out.suffix.lower() not in (".png", *_PLAYED_SIDES):
         raise OptionError(
-            f"The output must end in .png, for a contact sheet, or .gif, for an episode, not {out.name!r}."
+            f"The output must end in .png, for a contact sheet, or in .mp4 or .gif, for an episode, not {out.name!r}."
         )
     if out.exists() and not overwrite:
         with open(out, "rb") as file:
-            if _SIGNATURE.encode() not in file.read(4096):
+            head = file.read(4096)
+            file.seek(max(out.stat().st_size - 4096, 0))
+            if _SIGNATURE.encode() not in head + file.read():
                 raise FolderError(
                     f"{out} exists and is not an rl-prep preview. Choose another name, or add --overwrite."
                 )
-
-
-def _parse_places(value: Any) -> list[tuple[int, int]]:
-    try:
-        pairs = [map(int, item.split(":")) for item in value.split(",")] if isinstance(value, str) else value
-        places = [(operator.index(episode), operator.index(step)) for episode, step in pairs]
-    except (TypeError, ValueError):
-        places = []
-    if not places:
-        raise OptionError(f"--at takes episodes with their steps, such as 3:17,5:0, not {value!r}.")
-    return places
 
 
 def preview(
@@ -123,27 +160,23 @@ def preview(
     seed: int = 0,
     overwrite: bool = False,
 ) -> Path:
-    """Draw what the model will get, as a sheet of samples in a .png, or as an episode in a .gif. Returns `out`.
+    """Draw what the model will get, as a sheet of samples in a .png, or an episode in an .mp4 or .gif. Returns `out`.
 
     `at` names the samples by their episode and step, in either split.
     """
     folder, out = pinned(as_place("path", path)), as_path("out", out)
     _check_target(out, overwrite)
-    if out.suffix.lower() == ".gif":
+    if out.suffix.lower() != ".png":
         if at is not None:
-            raise OptionError("--at chooses the samples on a .png sheet. For a .gif, give --episode.")
-        first, *rest = _gif_frames(for_gif(folder, split, episode))
-        if len(rest) + 1 == MOST_GIF_FRAMES:
-            note(f"The GIF stops after {MOST_GIF_FRAMES:,} steps.")
-        with replacing(out) as file:
-            first.save(file, "GIF", save_all=True, append_images=rest, duration=100, loop=0, comment=_SIGNATURE)
+            raise OptionError(f"--at chooses the samples on a .png sheet. For a {out.suffix}, give --episode.")
+        _write_episode(open_samples(folder).episode(split, episode), out)
         return out
     if episode is not None:
-        raise OptionError("--episode chooses what a .gif plays. For other samples on a sheet, use --seed or --at.")
+        raise OptionError("--episode chooses what a video plays. For other samples on a sheet, use --seed or --at.")
     if at is None:
-        shown = for_sheet(folder, split, whole("--samples", samples, 1), whole("--seed", seed))
+        shown = open_samples(folder).some(split, whole("--samples", samples, 1), whole("--seed", seed))
     else:
-        shown = for_places(folder, _parse_places(at), whole("--seed", seed))
+        shown = open_samples(folder).at(parse_spots(at), whole("--seed", seed))
     with replacing(out) as file:
         file.write(draw_sheet(shown))
     return out

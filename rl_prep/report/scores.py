@@ -109,6 +109,14 @@ def _of_split(dataset: Dataset, recipe: Critic, split: str, name: str) -> Json:
     return found
 
 
+def score_columns(dataset: Dataset) -> list[str]:
+    """The derived columns that could be a critic set's scores."""
+    wanted = len(dataset.recipe.label_names) if isinstance(dataset.recipe, Critic) else -1
+    return [
+        name for name, own in dataset.set.columns.items() if own.derived and not own.texts and prod(own.shape) == wanted
+    ]
+
+
 def _checked(dataset: Dataset, column: str) -> tuple[Critic, str]:
     """The recipe, and the column's own name."""
     if not isinstance(recipe := dataset.recipe, Critic):

@@ -32,7 +32,7 @@ class Doubt:
     kind: str
     message: str
     remedy: dict[str, Any]  # as entries of a mapping
-    episodes: list[int]
+    episodes: dict[int, int]  # for each id, the first step that shows it
     shown: list[str] = field(default_factory=list)
     is_sure: bool = True  # False where there are too few steps to act on it unasked
 
@@ -145,10 +145,6 @@ class Jumps:
         before, after = np.take(self._neighbours, self._affordable(among, _MOST_PLACES), 1)
         return self._between(self._episodes.stops[before] - 1, self._episodes.starts[after])
 
-    def _ids_at(self, rows: Array) -> list[int]:
-        ids: list[int] = np.unique(self._episodes.ids[self._episodes.holding(rows)]).tolist()
-        return ids
-
     def _around(self, column: Stream, row: int) -> list[str]:
         rows = np.arange(max(row - 2, 0), min(row + 3, self._set.rows))
         values = [column.texts[own] if column.texts else own for own in column.take(rows).reshape(-1).tolist()]
@@ -174,7 +170,7 @@ class Jumps:
                     )
                     remedy = {f"columns.{role}": (column.name,)}
                     shown = self._around(column, int(after[0]))
-                    yield Doubt("hidden_bounds", message, remedy, self._ids_at(after), shown)
+                    yield Doubt("hidden_bounds", message, remedy, self._episodes.first_steps(after), shown)
                     return
         yield from self._time_limit()
 
@@ -192,7 +188,7 @@ class Jumps:
             weaker = rows[places[np.argsort(jumps[places])[: len(places) // 3 + 1]]]
             if limit >= _FEW_STEPS and len(places) > 2 and self._stands_out(weaker):
                 message = f"The observations jump as at a reset after every {limit:,} rows inside the episodes."
-                yield Doubt("hidden_bounds", message, {"time_limit": limit}, self._ids_at(rows[places]))
+                yield Doubt("hidden_bounds", message, {"time_limit": limit}, self._episodes.first_steps(rows[places]))
                 return
 
     def wrong_resets(self) -> Iterator[Doubt]:
@@ -206,12 +202,16 @@ class Jumps:
                 "The observations jump on each episode's first step and not at its start, so the row after an end "
                 "holds the last state, as under Gymnasium's next-step autoreset."
             )
-            yield Doubt("late_reset", message, {"autoreset": "next-step"}, self._ids_at(firsts), is_sure=is_sure)
+            yield Doubt(
+                "late_reset", message, {"autoreset": "next-step"}, self._episodes.first_steps(firsts), is_sure=is_sure
+            )
         elif self._stands_out(lasts := episodes.stops[before][episodes.lengths[before] > 1] - 2, limit):
             message = (
                 "The observations jump on each episode's last step and not after it, so its last row shows the reset."
             )
-            yield Doubt("early_reset", message, {"autoreset": "same-step"}, self._ids_at(lasts), is_sure=False)
+            yield Doubt(
+                "early_reset", message, {"autoreset": "same-step"}, self._episodes.first_steps(lasts), is_sure=False
+            )
 
     def padding(self) -> Iterator[Doubt]:
         """Episodes that end in two rows of nothing but zeros, as arrays of a fixed size leave them."""
@@ -225,7 +225,7 @@ class Jumps:
         padded = np.all(are_zero, 0).reshape(2, -1).all(0)
         if padded.any() and numbers_of(state, episodes.starts[:1]).any():
             message = f"The last rows of {count(padded.sum(), 'episode')} hold nothing but zeros, as padding does."
-            yield Doubt("padding", message, {"padding": "zeros"}, self._ids_at(lasts[padded]))
+            yield Doubt("padding", message, {"padding": "zeros"}, self._episodes.first_steps(lasts[padded]))
 
     def false_last_states(self) -> Iterator[Doubt]:
         every = self._episodes
@@ -237,7 +237,7 @@ class Jumps:
             is_chance = np.count_nonzero(lasts[0] % 1) < 2  # no two simulations end on the same fractions
             if not is_chance or self._stands_out(episodes.stops[:-1] - 2):
                 message = "Every episode ends in the very same state, which its steps do not lead to."
-                yield Doubt("false_last_state", message, {"last_row": "drop"}, episodes.ids.tolist())
+                yield Doubt("false_last_state", message, {"last_row": "drop"}, episodes.first_steps(episodes.stops - 1))
 
     def false_bounds(self, suspects: Array) -> Iterator[Doubt]:
         """Where the `suspects` among the episodes end, the observations go on as if nothing had happened."""
@@ -251,7 +251,8 @@ class Jumps:
         jumps = self._at_bounds(among)
         if len(jumps) and np.median(jumps) <= 1.5 * step and jumps.max() <= _CLEARLY * usual.max():
             message = f"In {count(len(among), 'place')}, an episode's last observation runs on into the next's first."
-            yield Doubt("false_bounds", message, {"bounds": "continued"}, self._episodes.ids[before[among]].tolist())
+            lasts = self._episodes.first_steps(self._episodes.stops[before[among]] - 1)
+            yield Doubt("false_bounds", message, {"bounds": "continued"}, lasts)
 
     def gaps(self, time: str | None, any_column: bool) -> Iterator[Doubt]:
         """Pauses, restarts and lost rows in the time; with `any_column`, in whichever keeps a beat like a clock."""
@@ -270,5 +271,7 @@ class Jumps:
                 places = count(len(after), "place")
                 message = f"The time in {column.name!r} pauses, skips or restarts in {places} inside the episodes."
                 remedy = {"gaps": "end"} | ({} if time else {"columns.time": (column.name,)})
-                yield Doubt("gaps", message, remedy, self._ids_at(after), self._around(column, int(after[0]) + 1))
+                yield Doubt(
+                    "gaps", message, remedy, self._episodes.first_steps(after), self._around(column, int(after[0]) + 1)
+                )
                 return

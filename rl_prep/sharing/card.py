@@ -15,7 +15,7 @@ from rl_prep.loading.batcher import Batcher, TorchNormalizer, key_specs, remembe
 from rl_prep.remote.address import Address, Place
 from rl_prep.remote.connect import read_small
 from rl_prep.report.preview import draw_sheet
-from rl_prep.report.shown import for_sheet
+from rl_prep.report.shown import open_samples
 from rl_prep.sets.dataset import open_dataset
 from rl_prep.sharing.export_card import export_card
 from rl_prep.sharing.markdown import CARD, code, header, is_unedited, signed, sources, table
@@ -68,7 +68,7 @@ def _files(folder: Folder, address: Address, may_draw: bool) -> dict[str, bytes]
     with quiet(logging.ERROR):
         if may_draw:
             with suppress(RlPrepError):
-                files[PICTURE] = draw_sheet(for_sheet(folder.path, "train", _SAMPLES, 0))
+                files[PICTURE] = draw_sheet(open_samples(folder.path).some("train", _SAMPLES, 0))
         return files | {CARD: signed(_lines(folder, address, bool(files)), address.key)}
 
 

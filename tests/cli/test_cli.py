@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import typer
 from episodes import EXAMPLES, assert_same, everything, run
 
 import rl_prep
@@ -24,6 +25,12 @@ assert not {"torch", "datasets", "pyarrow", "av", "h5py", "huggingface_hub"} & s
 """
     output = subprocess.check_output([sys.executable, "-c", script, *COMMANDS], text=True)
     assert re.findall(r"Example:\s+rl-prep (\S+)", output) == ["fetch", *COMMANDS]
+
+
+def test_the_help_groups_the_commands_and_has_their_whole_summaries():
+    shown = " ".join(run("--help").output.split())
+    assert all(f"{name} {own.help}" in shown for name, own in typer.main.get_command(app).commands.items())
+    assert "Look and check: view " in shown
 
 
 def test_recipes_import_neither_torch_nor_a_reader():

@@ -100,7 +100,9 @@ def test_editing_padding_and_pushing(make):
     assert make("push", FROM=AWKWARD[0], TO=AWKWARD[1]) == ["push", *AWKWARD[:2]]
 
 
-@pytest.mark.parametrize("target", [*TARGETS, "merge", "inspect", "test", "test-floors", "bench", "bench-scale"])
+@pytest.mark.parametrize(
+    "target", [*TARGETS, "merge", "inspect", "view", "test", "test-floors", "bench", "bench-scale"]
+)
 def test_quotes_group_the_words_of_args_and_nothing_is_expanded(target, make):
     words = [text for text in AWKWARD if "\n" not in text]
     given = make(target, DATASET="a", STORES="a b", ARGS=f'{shlex.join(words)} $5 "`touch ran` b" c*')

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import av
 import numpy as np
 import pytest
 from episodes import encode, everything, frame, make_episodes, read_off, run
@@ -11,6 +12,8 @@ from writers import save_table, step_rows, write_npz
 
 from rl_prep import Critic, EpisodeDataset, Goals, RlPrepError, Transitions, Windows, build, fetch, shard
 from rl_prep.disk.manifest import MANIFEST
+from rl_prep.report.drawing import frame_tile, text
+from rl_prep.report.shown import open_samples
 
 
 def inspect(path, *options):
@@ -104,15 +107,52 @@ def test_every_folder_can_be_inspected_previewed_and_verified(recipe, frames, tm
 
 def test_the_sheet_shows_the_models_own_pixels(doom, tmp_path):
     ready = shard(
-        doom, tmp_path / "ready", resize="96x128", context=1, shuffle=False, max_samples=1, normalize="imagenet"
+        doom, tmp_path / "ready", resize="192x256", context=1, shuffle=False, max_samples=1, normalize="imagenet"
     )
     run("preview", ready, "-o", tmp_path / "sheet.png")
     sheet, window = (
         np.asarray(Image.open(tmp_path / "sheet.png")),
-        everything(doom, Windows(context=1), resize="96x128")["pixel_values"][0],
+        everything(doom, Windows(context=1), resize="192x256")["pixel_values"][0],
     )
-    for slot, left in enumerate((10, 142)):
-        assert np.array_equal(sheet[27 + 2 : 27 + 94, left + 2 : left + 126], window[slot].permute(1, 2, 0)[2:-2, 2:-2])
+    for slot, left in enumerate((10, 270)):
+        assert np.array_equal(
+            sheet[35 + 2 : 35 + 190, left + 2 : left + 254], window[slot].permute(1, 2, 0)[2:-2, 2:-2]
+        )
+
+
+def test_an_episode_as_an_mp4_has_every_step_at_the_stores_rate(tmp_path):
+    store = fetch(write_npz(tmp_path / "source", make_episodes((3, 40))), tmp_path / "store", fps=25)
+    for _ in range(2):  # it knows its own file
+        run(
+            "preview",
+            build(store, tmp_path / "set", Windows(), val_episodes=1),
+            "-o",
+            tmp_path / "a.mp4",
+            "--episode",
+            1,
+        )
+    with av.open(tmp_path / "a.mp4") as video:
+        assert video.streams.video[0].average_rate == 25
+        shown = [own.to_ndarray(format="rgb24")[4:260, 4:516].transpose(2, 0, 1) for own in video.decode(video=0)]
+    assert read_off(np.stack(shown)) == [[1, step] for step in range(41)]
+
+
+def test_stacked_frames_are_drawn_in_colour():
+    stack = np.random.default_rng(0).integers(256, size=(9, 8, 8), dtype=np.uint8)
+    assert np.array_equal(frame_tile(stack, 8), np.hstack([own.transpose(1, 2, 0) for own in np.split(stack, 3)]))
+    assert np.array_equal(np.asarray(frame_tile(stack[:4], 8))[..., 1], np.hstack(stack[:4]))
+
+
+@pytest.mark.parametrize("caption", ["action " + "-0.123, " * 16, "x" * 90, "episode 123456789, step 123456789"])
+def test_no_caption_is_cut(caption):
+    whole, narrow = (255 - np.asarray(text([caption], width=width).convert("L"), int) for width in (9999, 100))
+    assert narrow.sum() == pytest.approx(whole.sum(), rel=0.02) and (narrow.shape[1] < 130 or " " not in caption)
+
+
+def test_other_seeds_show_other_samples_of_ready_made_shards(store, tmp_path):
+    ready = open_samples(shard(store, tmp_path / "ready", context=0, batch_size=4, shard_size="100kB"))
+    shown = [int(sample["index"]) for seed in range(4) for sample in ready.some("train", 3, seed).groups[""]]
+    assert len(set(shown)) == 12
 
 
 def test_a_preview_replaces_no_other_picture(store, tmp_path):
@@ -154,8 +194,8 @@ def test_a_newer_or_edited_manifest_is_refused(old, new, message, store, tmp_pat
 
 
 def tiles_of(sheet):
-    """The [episode, step] of the test frames on a sheet, in reading order. Each is 64 by 128 there."""
-    pixels = np.asarray(Image.open(sheet).convert("RGB")).astype(int)
+    """The [episode, step] of the test frames on a sheet, in reading order. Each is 64 by 128 at half its size."""
+    pixels = np.asarray(Image.open(sheet).convert("RGB"))[::2, ::2].astype(int)
     line = np.lib.stride_tricks.sliding_window_view(pixels[:, :, 0], (60, 124))
     found = []
     for top, left in np.argwhere((line[:, :, 0, 0] == line[:, :, -1, 0]) & np.isin(line[:, :, 0, 0], (0, 30))):

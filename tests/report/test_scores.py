@@ -15,7 +15,7 @@ from sklearn.calibration import calibration_curve
 
 import rl_prep
 from rl_prep import Critic, RlPrepError, build, derive, fetch, inspect, shard
-from rl_prep.report.shown import for_places
+from rl_prep.report.shown import open_samples
 
 
 def scored(folder, seed, digits):
@@ -102,7 +102,7 @@ def test_the_printed_command_draws_the_mistakes(store, tmp_path, monkeypatch):
     for command in commands:
         run(*shlex.split(command))
         places = [tuple(map(int, place.split(":"))) for place in command.split()[-1].split(",")]
-        shown = for_places(compact, places, 0).groups[""]
+        shown = open_samples(compact).at(places, 0).groups[""]
         assert [tuple(read_off(sample["pixel_values"])) for sample in shown] == places
     assert Image.open("mistakes.png").width > 128
 
@@ -111,7 +111,7 @@ def test_preview_and_verify_from_python(store, tmp_path):
     ready = shard(store, tmp_path / "ready", context=1, val=0.3)
     for folder in (store, ready):
         assert rl_prep.preview(str(folder), tmp_path / "a.png", at=[(5, 11), (0, 0)]) == tmp_path / "a.png"
-        shown = for_places(folder, [(episode, 1) for episode in range(6)], 0).groups[""]
+        shown = open_samples(folder).at([(episode, 1) for episode in range(6)], 0).groups[""]
         assert [read_off(sample["pixel_values"][-1]) for sample in shown] == [[episode, 1] for episode in range(6)]
         with pytest.raises(RlPrepError, match="no sample at 5:12, 9:0"):
             rl_prep.preview(folder, tmp_path / "a.png", at="5:12,9:0,0:0")
