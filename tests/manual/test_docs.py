@@ -1,18 +1,21 @@
 """The manual's `bash` and `python` blocks run, in order, page by page. Its `sh` blocks need make, pip or a cluster."""
 
+import json
 import re
 import shlex
 from dataclasses import fields
+from urllib.request import urlopen
 
 import pytest
 import typer
+from browser import viewing
 from episodes import ROOT, make_episodes, run
 from writers import write_lerobot
 
 import rl_prep
 from rl_prep.cli.app import app
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(bash|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -21,6 +24,8 @@ def test_examples_run(page, tmp_path, monkeypatch, hub, buckets):
     hub.publish("lerobot/pusht", write_lerobot(tmp_path / "repo", make_episodes()))
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
     names = {}
     for language, code in BLOCK.findall(page.read_text()):
         if language == "python":
@@ -28,7 +33,11 @@ def test_examples_run(page, tmp_path, monkeypatch, hub, buckets):
             continue
         for program, *arguments in (shlex.split(line, comments=True) for line in code.splitlines()):
             assert program == "rl-prep"
-            run(*arguments)
+            if arguments[0] != "view":
+                run(*arguments)
+                continue
+            with viewing(*arguments[1:]) as (url, _), urlopen(f"{url}api/episodes") as table:
+                assert json.load(table)["rows"]
     assert list(tmp_path.glob("data/*/manifest.json"))
 
 
