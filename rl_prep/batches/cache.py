@@ -14,7 +14,7 @@ import numpy as np
 
 from rl_prep.core.arrays import Array
 from rl_prep.core.errors import DataError
-from rl_prep.core.ranges import Ranges, spans
+from rl_prep.core.ranges import Ranges, spans_of_about
 from rl_prep.core.streams import Addresses, addresses_in
 from rl_prep.recipes.samples import Samples
 
@@ -82,7 +82,7 @@ class FrameCache:
             places = self._used.searchsorted(rows).clip(max=len(self._used) - 1)
             groups = np.unique(self._groups.searchsorted(places, side="right") - 1)
             firsts, counts = self._groups[groups], self._groups[groups + 1] - self._groups[groups]
-            for start, stop in spans(np.diff((np.cumsum(counts) - counts) // _PIECE_ROWS) != 0):
+            for start, stop in spans_of_about(counts, _PIECE_ROWS):
                 yield self._used[Ranges(firsts[start:stop], counts[start:stop]).numbers()]
         else:
             yield rows

@@ -11,11 +11,11 @@ from typer.core import TyperGroup
 
 from rl_prep.cli.terminal import err, reporting, say
 from rl_prep.core.errors import RlPrepError
-from rl_prep.core.options import Options, Rule
+from rl_prep.core.options import Options, Rule, flag_of
 
 
 def _parameter(name: str, default: Any, rule: Rule) -> inspect.Parameter:
-    flag = f"--{name.replace('_', '-')}"
+    flag = flag_of(name)
     kind: Any = Literal[rule.choices] if rule.choices else list[str] if rule.kind is list else rule.kind
     help = f"{rule.help} Repeatable." if rule.kind is list else rule.help
     metavar = rule.metavar or ("NAME" if rule.kind is list else None)
@@ -68,23 +68,15 @@ def add_command(
                 say(line, console=err)
             raise typer.Exit(1) from None
         except MemoryError as error:
-            say(
-                f"Out of memory. {str(error) or 'An allocation failed'}. Ask for less at once.",
-                "Error: ",
-                "bold red",
-                err,
-            )
+            problem = str(error) or "An allocation failed"
+            say(f"Out of memory. {problem}. Ask for less at once.", "Error: ", "bold red", err)
             raise typer.Exit(1) from None
         except KeyboardInterrupt:
             say("Interrupted. The same command goes on from the files that were finished.", console=err)
             raise typer.Exit(130) from None
 
-    own = [
-        parameter
-        for parameter in inspect.signature(function).parameters.values()
-        if parameter.kind != parameter.VAR_KEYWORD
-    ]
-    own = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own]
+    declared = inspect.signature(function).parameters.values()
+    own = [one.replace(kind=one.KEYWORD_ONLY) for one in declared if one.kind != one.VAR_KEYWORD]
     context = inspect.Parameter("typed", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)
     parameters = [context, *own[:2], *shared, *own[2:]]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

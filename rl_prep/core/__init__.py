@@ -1,1 +1,1 @@
-"""What every layer shares: episodes, streams, plans, draws, options, errors and messages. It needs NumPy alone."""
+"""What every layer shares: episodes, streams, plans, draws, options, errors and messages."""

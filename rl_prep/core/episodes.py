@@ -39,6 +39,16 @@ class Episodes:
         lengths: Array = self.stops - self.starts
         return lengths
 
+    @property
+    def step_starts(self) -> Array:
+        """The first row that an action follows."""
+        return np.asarray(np.maximum(self.starts, self.action_starts - self.action_shifts))
+
+    @property
+    def step_stops(self) -> Array:
+        """The row after the last that an action follows."""
+        return np.asarray(np.minimum(self.stops, self.action_stops - self.action_shifts))
+
     def where(self, chosen: Array) -> "Episodes":
         return Episodes(*(getattr(self, spec.name)[chosen] for spec in fields(self)))
 
@@ -65,6 +75,9 @@ class Episodes:
     def holding(self, rows: Array) -> Array:
         """The place of each row's episode. A row that was left out gets the next one's."""
         return self.stops.searchsorted(rows, side="right")
+
+    def has_row(self, rows: Array) -> Array:
+        return np.asarray(self.starts.searchsorted(rows, "right") > self.holding(rows))
 
     def first_steps(self, rows: Array) -> dict[int, int]:
         """By the ids of the rows' episodes, the step of the first row in each."""

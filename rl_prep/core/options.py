@@ -44,7 +44,7 @@ class Rule:
     since: int = 1  # the format version that a folder needs if the option is used
 
     def check(self, name: str, value: Any) -> Any:
-        label = f"--{name.replace('_', '-')}"
+        label = flag_of(name)
         if self.parse:
             try:
                 return self.parse(value)
@@ -124,8 +124,16 @@ class RunOptions(Options):
             raise OptionError("--ray-address needs --engine ray.")
 
 
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
 def whole(label: str, value: Any, low: float = 0, high: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+    if not _is_whole(value) or not low <= int(value) <= high:
         limits = f"of at least {low}" if high == math.inf else f"between {low} and {high}"
         raise OptionError(f"{label} must be a whole number {limits}, not {value!r}.")
     return int(value)
@@ -196,7 +204,7 @@ def parse_resize(value: Any, flag: str = "--resize") -> tuple[int, int]:
         sides: list[Any] = [int(side) for side in value.lower().split("x")]
     else:
         sides = list(value) if isinstance(value, tuple | list) else [value]
-    if len(sides) not in (1, 2) or not all(isinstance(side, Integral) and 1 <= int(side) <= 8192 for side in sides):
+    if len(sides) not in (1, 2) or not all(_is_whole(side) and 1 <= side <= 8192 for side in sides):
         raise OptionError(f"{flag} is height by width, each from 1 to 8192, such as 240x320 or 64, not {value!r}.")
     return int(sides[0]), int(sides[-1])
 
@@ -220,7 +228,9 @@ def parse_sizes(value: Any) -> Sizes:
 def parse_named(value: Any) -> dict[str, str]:
     """From a dict, or from one or several NAME=VALUE."""
     texts = [value] if isinstance(value, str) else value
-    pairs: list[Any] = list(value.items() if isinstance(value, Mapping) else (tuple(text.split("=")) for text in texts))
+    pairs: list[Any] = list(
+        value.items() if isinstance(value, Mapping) else (tuple(str.split(text, "=")) for text in texts)
+    )
     if not all(isinstance(part, str) and part for pair in pairs for part in pair) or len(dict(pairs)) < len({*pairs}):
         raise ValueError(value)
     return dict(pairs)

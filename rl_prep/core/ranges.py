@@ -49,8 +49,7 @@ class Ranges:
 
     def chunks(self, size: int) -> Iterator[tuple[Array, Array]]:
         """Locate all items, `size` at a time."""
-        for start in range(0, len(self), size):
-            yield self.locate(np.arange(start, min(start + size, len(self))))
+        return map(self.locate, in_chunks(range(len(self)), size))
 
 
 def view(data: Array, offset: int, dtype: np.dtype[Any], shape: Sequence[int]) -> Array:
@@ -61,6 +60,22 @@ def view(data: Array, offset: int, dtype: np.dtype[Any], shape: Sequence[int]) -
 def spans(breaks: Array) -> Iterator[tuple[int, int]]:
     """(start, stop) of the runs of a sequence, where `breaks[i]` tells whether item i + 1 starts a new one."""
     return pairwise([0, *(np.flatnonzero(breaks) + 1).tolist(), len(breaks) + 1])
+
+
+def firsts_of(counts: Array) -> Array:
+    """Where runs of these lengths begin, when they are laid end to end."""
+    firsts: Array = np.cumsum(counts) - counts
+    return firsts
+
+
+def spans_of_about(sizes: Array, total: int) -> Iterator[tuple[int, int]]:
+    """(start, stop) of the groups of neighbouring items whose sizes add up to about `total`."""
+    return spans(np.diff(firsts_of(sizes) // total) != 0)
+
+
+def in_chunks(span: range, size: int) -> Iterator[Array]:
+    """Its numbers, `size` at a time."""
+    return (np.arange(start, min(start + size, span.stop)) for start in span[::size])
 
 
 class Parts:

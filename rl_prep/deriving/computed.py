@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from itertools import chain, islice, pairwise, starmap
 from pathlib import Path
 from typing import Any
-from uuid import UUID, uuid4
+from uuid import uuid4
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from rl_prep.core.messages import listing
 from rl_prep.core.options import as_path, parse_sizes
 from rl_prep.core.plans import Plan
 from rl_prep.core.progress import warn
+from rl_prep.core.ranges import in_chunks
 from rl_prep.core.streams import BFLOAT16, PADDING, Stream
 from rl_prep.core.tasks import cores
 from rl_prep.deriving.decoded_once import DecodedOnce
@@ -36,6 +37,7 @@ from rl_prep.loading.batcher import Batch, Batcher, TorchNormalizer
 from rl_prep.loading.device import Mover, checked_device
 from rl_prep.recipes.windows import Windows
 from rl_prep.sets.dataset import open_dataset
+from rl_prep.sets.portable import once_a_run
 
 _TASKS, _TASK_BYTES, _FEWEST_BATCHES = 64, 256 << 20, 4
 
@@ -73,16 +75,9 @@ class Computed:
         return load_function(function) if isinstance(function, str) else function
 
     def __reduce__(self) -> tuple[Any, ...]:
-        folder, store = self._dataset.folder, self._dataset.store
-        return _reopened, (
-            self._run,
-            folder.path,
-            store.link.checksum,
-            store.contents,
-            self._file_hash,
-            self._options,
-            self._kept,
-        )
+        path, store = self._dataset.folder.path, self._dataset.store
+        made_of = path, store.link.checksum, store.contents, self._file_hash, self._options, self._kept
+        return once_a_run, (self._run, partial(_reopened, *made_of))
 
     def _batch(self, plan: Plan, mover: Mover) -> tuple[Batch, list[str]]:
         pending, late = self._batcher.prepare(plan), not mover.is_cpu
@@ -130,7 +125,7 @@ class Computed:
     def _values(self, samples: range, cameras: dict[str, DecodedOnce], like: Batch | None) -> Iterator[Batch]:
         """Threads make the batches ahead, and the function gets them on this one."""
         size, mover, workers = self._options.batch_size, self._mover, self._options.workers or cores()
-        indexes = (np.arange(start, min(start + size, samples.stop)) for start in samples[::size])
+        indexes = in_chunks(samples, size)
         with ThreadPoolExecutor(workers, "rl-prep-derive") as pool:
             coming = (pool.submit(self._batch, self._plan(index, cameras), mover) for index in indexes)
             waiting = deque(islice(coming, workers + 1))
@@ -197,8 +192,7 @@ class Computed:
             batches = chain([probe], self._values(samples[size:], cameras, probe))
         else:
             batches = self._values(samples, cameras, probe)
-        for start, values in zip(samples[::size], batches, strict=True):
-            index = np.arange(start, min(start + size, samples.stop))
+        for index, values in zip(in_chunks(samples, size), batches, strict=True):
             yield self._batcher.samples.locate(index)[1], list(map(as_stored, values.values()))
 
     def _output(self, key: str, first: torch.Tensor) -> Output:
@@ -227,21 +221,12 @@ def _file_hash(options: DeriveOptions) -> str:
     return hash_file(file) if file and file.is_file() else ""
 
 
-_opened: dict[UUID, Computed] = {}
-
-
-def _reopened(
-    run: UUID, path: Path, checksum: str, contents: str, file_hash: str, options: DeriveOptions, kept: Kept
-) -> Computed:
-    """Once for each job, however many of its tasks a worker gets."""
-    if run not in _opened:
-        if open_dataset(path, contents=contents).store.link.checksum != checksum:
-            raise FolderError(f"{path} changed while it was being read. Run the command again.")
-        if _file_hash(options) != file_hash:
-            raise FolderError(
-                f"A worker finds another {options.function} than this command did, or none. Give every node the same "
-                "file, and leave it as it is while the command runs."
-            )
-        _opened.clear()
-        _opened[run] = Computed(path, contents, options, kept)
-    return _opened[run]
+def _reopened(path: Any, checksum: str, contents: str, file_hash: str, options: DeriveOptions, kept: Kept) -> Computed:
+    if open_dataset(path, contents=contents).store.link.checksum != checksum:
+        raise FolderError(f"{path} changed while it was being read. Run the command again.")
+    if _file_hash(options) != file_hash:
+        raise FolderError(
+            f"A worker finds another {options.function} than this command did, or none. Give every node the same "
+            "file, and leave it as it is while the command runs."
+        )
+    return Computed(path, contents, options, kept)

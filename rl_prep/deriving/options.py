@@ -14,6 +14,7 @@ from rl_prep.core.options import (
     StrPath,
     TableSource,
     dtype_name,
+    flag_of,
     option,
     parse_sizes,
     parse_table,
@@ -121,7 +122,7 @@ class DeriveOptions(RunOptions):
         if given := [name for name in _UNUSABLE[self.source] if name in self.changed()]:
             source = "an advantage" if self.source == "advantage" else f"a {self.source}"
             reason = ", which gets single frames and prepares them itself" * (self.source == "model")
-            raise OptionError(f"--{given[0].replace('_', '-')} does not apply to {source}{reason}. Leave it out.")
+            raise OptionError(f"{flag_of(given[0])} does not apply to {source}{reason}. Leave it out.")
 
     @property
     def source(self) -> str:

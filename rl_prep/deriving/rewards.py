@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from math import prod
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.episodes import Episodes
 from rl_prep.core.errors import DataError, OptionError
 from rl_prep.core.messages import count, shell_path, shell_word
+from rl_prep.core.options import flag_of
 from rl_prep.core.progress import note
 from rl_prep.deriving.options import DeriveOptions
 from rl_prep.deriving.values import CHUNK_BYTES, Values
@@ -27,8 +29,12 @@ _READINGS = {
 }
 
 
-def _spelled(name: str, value: object) -> object:
-    return ("x" if name == "resize" else ",").join(map(str, value)) if isinstance(value, tuple) else value
+def _spelled(name: str, value: Any) -> list[object]:
+    """What follows the flag, each time that it is given."""
+    if name == "resize":
+        sizes = value if isinstance(value, dict) else {"": value}
+        return [f"{camera}={height}x{width}".removeprefix("=") for camera, (height, width) in sizes.items()]
+    return list(value) if name == "obs" else [",".join(map(str, value)) if isinstance(value, tuple) else value]
 
 
 def ask_alignment(store: Path, out: Path, episodes: Episodes, options: DeriveOptions) -> None:
@@ -39,8 +45,8 @@ def ask_alignment(store: Path, out: Path, episodes: Episodes, options: DeriveOpt
     given = str(source) if isinstance(source, str | Path) else f"the {options.source}"
     words: list[object] = [f"--{options.source}", given, *["--overwrite"] * options.overwrite]
     for name, value in options.changed().items():
-        for own in value if name == "obs" else [_spelled(name, value)]:
-            words += [f"--{name.replace('_', '-')}", own]
+        for own in _spelled(name, value):
+            words += [flag_of(name), own]
     command = " ".join(
         ["rl-prep derive", shell_path(store), "-o", shell_path(out), *(shell_word(str(word)) for word in words)]
     )
@@ -75,8 +81,7 @@ def write_rewards(job: Job, whole: EpisodeSet, column: ColumnSpec, side: str, ke
     def chunks() -> Iterator[Array]:
         for own, rows in episodes.rows().chunks(CHUNK_BYTES // 64):
             sources = rows + offsets[own]
-            real = (rows >= episodes.action_starts[own]) & (rows < episodes.action_stops[own])
-            real &= (sources >= episodes.starts[own]) & (sources < episodes.stops[own])
+            real = episodes.has_action(rows) & (sources >= episodes.starts[own]) & (sources < episodes.stops[own])
             given = np.where(real, values.take(np.where(real, sources - done, 0)).reshape(-1), 0)
             with np.errstate(over="ignore"):
                 rewards = given.astype(np.float32)

@@ -24,11 +24,12 @@ from rl_prep.core.errors import DataError, OptionError
 from rl_prep.core.messages import count, listing, shape_text
 from rl_prep.core.options import TableSource
 from rl_prep.core.progress import note, warn
-from rl_prep.core.ranges import Ranges
+from rl_prep.core.ranges import Ranges, in_chunks
 from rl_prep.core.streams import PADDING
 from rl_prep.deriving.options import DeriveOptions
 from rl_prep.deriving.values import CHUNK_BYTES, Chunks, Kept, Values, from_chunks
 from rl_prep.disk.manifest import hash_file
+from rl_prep.disk.system import nearest_existing
 from rl_prep.ingest.texts import as_codes, is_number, is_text, too_much_text
 from rl_prep.sources.files.tables import as_arrays, table_batches, table_name
 from rl_prep.sources.files.text_options import TextOptions
@@ -49,14 +50,11 @@ _AMOUNT = re.compile(r"(\W*|[A-Z]{3} )\d[\d.,'\s]*([eE][-+]?\d+)?(?!(st|nd|rd|th
 def from_table(chosen: EpisodeSet, options: DeriveOptions, out: Path, kept: Kept) -> Values:
     """The joined values wait on the disk of `out`."""
     table = _Table(chosen.episodes, options)
-    joined, texts = _join(
-        table, chosen.rows, next(path for path in (out, *out.absolute().parents) if path.exists()), kept.texts
-    )
+    joined, texts = _join(table, chosen.rows, nearest_existing(out), kept.texts)
     step = max(CHUNK_BYTES // joined[:1].nbytes, 1)
 
     def chunks(span: range) -> Chunks:
-        for start in span[::step]:
-            yield (rows := np.arange(start, min(start + step, span.stop))), [joined[rows]]
+        return ((rows, [joined[rows]]) for rows in in_chunks(span, step))
 
     values = from_chunks(chosen, str(options.name), chunks, joined[:1].nbytes, options.dtype, kept)
     return replace(values, outputs=[replace(values.outputs[0], texts=texts)], input_hash=_hash(options.table))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rl_prep.core.arrays import Array
-from rl_prep.core.ranges import Ranges
+from rl_prep.core.ranges import Ranges, in_chunks
 from rl_prep.core.streams import BFLOAT16, Addresses, Stream
 from rl_prep.core.tasks import tick
 from rl_prep.disk.folder import ListedFiles
@@ -117,7 +117,7 @@ def column_spec(space: Workspace, column: Stream, number: int, rows: int) -> tup
 
 def write_part(column: Stream, rows: Ranges, span: range, file: str, space: Workspace) -> ColumnFile:
     step = max(_CHUNK_BYTES // (column.row_bytes + 128), 1)  # with room for the numbers of the rows
-    pieces = (rows.locate(np.arange(start, min(start + step, span.stop)))[1] for start in span[::step])
+    pieces = (rows.locate(items)[1] for items in in_chunks(span, step))
     chunks = (column.to_carrier(column.take(piece)) for piece in pieces)
     return write_rows(space, file, column.carrier, column.shape, len(span), chunks)
 

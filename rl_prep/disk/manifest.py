@@ -371,5 +371,5 @@ def hash_state(path: Path, size: int, advance: Callable[[int], None] = lambda _:
     return state
 
 
-def hash_file(path: Path, size: int = sys.maxsize) -> str:
-    return hash_state(path, size, tick).hexdigest()
+def hash_file(path: Path) -> str:
+    return hash_state(path, sys.maxsize, tick).hexdigest()

@@ -70,3 +70,8 @@ def start_reading(data: Array) -> None:
     """Have the disk bring in just these bytes of a mapped file."""
     start = data.ctypes.data - data.ctypes.data % mmap.PAGESIZE
     _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(data.ctypes.data + data.nbytes - start), mmap.MADV_WILLNEED)
+
+
+def nearest_existing(path: Path) -> Path:
+    """The path itself, or else the nearest folder above it that is there. It tells which disk the path will be on."""
+    return next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists())

@@ -9,6 +9,7 @@ import numpy as np
 
 from rl_prep.core.arrays import Array
 from rl_prep.core.episode_set import EpisodeSet
+from rl_prep.core.episodes import Episodes
 from rl_prep.core.errors import DataError, OptionError
 from rl_prep.core.messages import count, listing
 from rl_prep.core.options import TableSource
@@ -50,6 +51,13 @@ def _named_slices(chosen: EpisodeSet) -> dict[str, tuple[Stream, int, int]]:
     return found | {name: (column, *span) for column in chosen.columns.values() for name, span in column.parts.items()}
 
 
+def stream_name(chosen: EpisodeSet, name: str, flag: str, cameras: bool = False) -> str:
+    """`state` is the main state, unless a stream has that very name."""
+    if name == "state" and name not in chosen.streams and chosen.state:
+        return chosen.state
+    return chosen.find(name, flag, cameras)
+
+
 def _part(chosen: EpisodeSet, text: str, role: str | None) -> tuple[Stream, int, int]:
     """A column, and where the part starts and stops among its values."""
     found, slices = _PART.fullmatch(text := text.strip()), _named_slices(chosen)
@@ -58,7 +66,7 @@ def _part(chosen: EpisodeSet, text: str, role: str | None) -> tuple[Stream, int,
         column, start, stop = named
     else:
         try:
-            column = chosen.columns[chosen.state if name == "state" and chosen.state else chosen.find(name, "--select")]
+            column = chosen.columns[stream_name(chosen, name, "--select")]
         except OptionError:
             offered = [own for column in chosen.columns.values() for own in (column.name, *column.parts)]
             raise OptionError(
@@ -80,13 +88,28 @@ def _part(chosen: EpisodeSet, text: str, role: str | None) -> tuple[Stream, int,
     return column, start + low, start + high
 
 
+def _arrives_with_frames(episodes: Episodes, column: Stream) -> bool:
+    """A column that has values on the last states tells what each frame shows, and not what its action earned."""
+    return not column.filler and bool((episodes.action_stops < episodes.stops).any())
+
+
+def _next_frames(episodes: Episodes, rows: Array) -> Array:
+    """The row that each row's action led to, or PADDING where that was not recorded."""
+    own = episodes.holding(rows)
+    later = rows + 1 - episodes.action_shifts.take(own, mode="clip")
+    return np.where((rows >= 0) & (later < episodes.stops.take(own, mode="clip")), later, PADDING)
+
+
 def _joined(chosen: EpisodeSet, name: str, text: str, role: str | None) -> Stream:
     parts = [_part(chosen, part, role) for part in text.split(",")]
     width, first = sum(stop - start for _, start, stop in parts), parts[0][0]
     if role == "reward" and width != 1:
         raise OptionError(f"A reward is one number, and --select {name}={text} has {width}. Select one.")
 
+    is_late = role == "reward" and _arrives_with_frames(chosen.episodes, first)
+
     def values(rows: Array) -> Array:
+        rows = _next_frames(chosen.episodes, rows) if is_late else rows
         return np.hstack([column.take(rows).reshape(len(rows), -1)[:, start:stop] for column, start, stop in parts])
 
     made = Computed(first, name, values, () if role == "reward" or (width == 1 and not first.shape) else (width,))
@@ -169,7 +192,7 @@ def _over_steps(
 
     made = Computed(column, column.name, values)
     made.filler = True
-    if fold is np.add and dimensions != []:  # a sum may not fit a narrow type
+    if fold is np.add:  # a sum may not fit a narrow type
         made.dtype, made.is_bfloat16 = (
             np.result_type(column.dtype, np.float32 if column.dtype.kind == "f" else np.int64),
             False,

@@ -18,9 +18,11 @@ from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.episodes import Episodes
 from rl_prep.core.errors import OptionError
 from rl_prep.core.facts import reduced
+from rl_prep.core.ids import ids_text
 from rl_prep.core.messages import count, listing, shape_text
 from rl_prep.core.names import SOURCE, SOURCE_EPISODE, SOURCE_STEP
 from rl_prep.core.options import StrPath, as_path, parse_named
+from rl_prep.core.ranges import in_chunks
 from rl_prep.core.streams import Stream
 from rl_prep.disk.column import SMALL_VALUES, column_spec, write_part
 from rl_prep.disk.episode_table import EPISODES_FILE, table_of
@@ -28,12 +30,20 @@ from rl_prep.disk.folder import Folder, checked_reading
 from rl_prep.disk.manifest import StoreManifest, array_digest, digest
 from rl_prep.disk.runs import runs_of
 from rl_prep.disk.specs import ColumnSpec, EditSpec, Region, StoreSpec
-from rl_prep.editing.columns import Computed, at_kept_rows, is_stepwise, whole_column, with_selected, with_tasks
+from rl_prep.editing.columns import (
+    Computed,
+    at_kept_rows,
+    is_stepwise,
+    stream_name,
+    whole_column,
+    with_selected,
+    with_tasks,
+)
 from rl_prep.editing.options import EditOptions
 from rl_prep.editing.rows import Kept, places_of
 from rl_prep.jobs.engine import Threads
 from rl_prep.jobs.job import Job, Task, check_output, start_job
-from rl_prep.recipes.chunk_actions import delta_dimensions, spans_text
+from rl_prep.recipes.chunk_actions import delta_dimensions
 from rl_prep.sets.edited import ROWS_FILE
 from rl_prep.sets.origins import ORIGINS_FILE
 from rl_prep.sets.split import Selection
@@ -49,7 +59,7 @@ def _deltas(chosen: EpisodeSet, options: EditOptions) -> tuple[int, ...]:
         raise OptionError(f"--delta names dimension {max(deltas)}, but {has}. They are counted from 0.")
     if options.fps and options.delta is None and action and action.dtype.kind == "f":
         shown = delta_dimensions(chosen, chosen.columns[chosen.state], action) if chosen.state else []
-        hint = f" The data suggests --delta {','.join(spans_text(shown))}." if shown else ""
+        hint = f" The data suggests --delta {ids_text(shown)}." if shown else ""
         raise OptionError(
             f"--fps joins several steps into one, and has to know which dimensions of {action.name!r} say how far to "
             f"move, since those are summed. Give them as --delta 0-{prod(action.shape) - 1}, or say --delta none if "
@@ -62,11 +72,7 @@ def _new_names(chosen: EpisodeSet, options: EditOptions) -> dict[str, str]:
     """For each stream that stays."""
 
     def find(name: str, flag: str) -> str:
-        found = (
-            chosen.state
-            if name == "state" and name not in chosen.streams and chosen.state
-            else chosen.find(name, flag, cameras=True)
-        )
+        found = stream_name(chosen, name, flag, cameras=True)
         if found == SOURCE and chosen.padded:
             raise OptionError(f"A padded mix needs its column {SOURCE!r}. Leave that out of {flag}.")
         return found
@@ -109,9 +115,9 @@ def _with_origins(chosen: EpisodeSet, has_pieces: bool) -> EpisodeSet:
 
 def _row_table(kept: Kept) -> Array:
     tables = []
-    for start in range(0, len(kept.ticks), _CHUNK):
-        tables.append(runs_of(kept.rows(np.arange(start, min(start + _CHUNK, len(kept.ticks))))))
-        tables[-1]["row"] += start
+    for rows in in_chunks(range(len(kept.ticks)), _CHUNK):
+        tables.append(runs_of(kept.rows(rows)))
+        tables[-1]["row"] += rows[0]
     return np.concatenate(tables)
 
 
@@ -136,7 +142,7 @@ def _num_actions(
         return None
     if not options.delta and not isinstance(chosen.columns[chosen.roles["action"]], Computed):
         return parent.spec.num_actions  # a model's outputs stay the same, whichever actions are left
-    return int(reduced(episodes, action, "max").max()) + 1 if not action.shape else None
+    return int(reduced(episodes, action, "max").max()) + 1
 
 
 def edit(store: StrPath, out: StrPath, **options: Any) -> Path:

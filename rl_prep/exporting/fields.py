@@ -9,6 +9,7 @@ import numpy as np
 
 from rl_prep.core import names
 from rl_prep.core.episode_set import EpisodeSet
+from rl_prep.core.ranges import in_chunks
 from rl_prep.disk.camera import Camera
 from rl_prep.disk.frame_files import Video
 from rl_prep.disk.specs import DepthCode, Field
@@ -109,8 +110,7 @@ def _main(chosen: EpisodeSet, options: ExportOptions) -> Iterator[Field]:
 def _is_same(table: Table, own: Field, computed: Field) -> bool:
     if computed.stream or not is_number(own) or prod(own.shape) != 1:
         return False
-    for start in range(0, len(table), _COMPARED_ROWS):
-        index = np.arange(start, min(start + _COMPARED_ROWS, len(table)))
+    for index in in_chunks(range(len(table)), _COMPARED_ROWS):
         index = index[~table.lacks(computed, index)]
         values = (table.values(field, index).ravel().astype(np.float64) for field in (own, computed))
         if not (np.abs(np.subtract(*values)) <= _SAME_WITHIN).all():

@@ -6,6 +6,7 @@ from math import prod
 
 import numpy as np
 
+from rl_prep.core.arrays import Array
 from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.errors import DataError, OptionError
 from rl_prep.core.messages import count, listing
@@ -17,29 +18,27 @@ from rl_prep.exporting.fields import ACTION, fields_of, is_picture
 from rl_prep.exporting.options import ExportOptions
 from rl_prep.exporting.table import Table, one_robot
 from rl_prep.recipes.critic import Critic
+from rl_prep.recipes.edge_steps import lacks_first_state
 from rl_prep.remote.address import Place
 from rl_prep.sets.dataset import Dataset, check_finite, open_dataset, split_of
 from rl_prep.sets.joining import SAME_RATE, common_rate
 from rl_prep.sets.portable import Portable
+from rl_prep.sets.store import Store
 
 LABELS, DRAWS = "labels", "times_drawn"
 _LONGEST_SECONDS = 2048  # from here on, a float32 time can be further off than LeRobot allows
 
 
-def _rates(dataset: Dataset) -> list[float | None]:
-    """Of the stores that the chosen episodes are from."""
-    store = dataset.store
-    while store.pointers and not (store.merge or store.edit):
-        store = store.parents[0]
-    if dataset.set.fps or not store.merge:
-        return [dataset.set.fps]
-    is_chosen = np.isin(store.set.episodes.ids, dataset.set.episodes.ids)
-    each = np.split(is_chosen, np.cumsum([len(parent.set.episodes) for parent in store.parents])[:-1])
-    return [parent.set.fps for parent, chosen in zip(store.parents, each, strict=True) if chosen.any()]
+def _rates(store: Store, recordings: Array) -> list[float | None]:
+    """Of the stores that these recordings are from."""
+    if store.set.fps or not store.pointers:
+        return [store.set.fps]
+    having = (parent for parent in store.parents if np.isin(parent.origins.table["recording"], recordings).any())
+    return [rate for parent in having for rate in _rates(parent, recordings)]
 
 
 def _whole_rate(dataset: Dataset, asked: int | None) -> int:
-    rates = _rates(dataset)
+    rates = _rates(dataset.store, dataset.store.origins.of(dataset.set.episodes.ids)["recording"])
     known = sorted({rate for rate in rates if rate})
     if known and not common_rate(known):
         raise DataError(
@@ -47,10 +46,8 @@ def _whole_rate(dataset: Dataset, asked: int | None) -> int:
             "Bring the stores to one with `rl-prep edit --fps` and merge them again, or export one source at a time."
         )
     if asked and known and abs(asked - known[0]) >= 1:
-        raise OptionError(
-            f"The store has {known[0]:g} steps a second, and --fps only states a rate. To drop steps, run "
-            f"`rl-prep edit --fps {asked}` first."
-        )
+        remedy = f"To drop steps, run `rl-prep edit --fps {asked}` first" if asked < known[0] else "Leave it out"
+        raise OptionError(f"The store has {known[0]:g} steps a second, and --fps only states a rate. {remedy}.")
     if not asked and None in rates:
         raise DataError("LeRobot needs the steps a second, and the store has no rate. State it, as with --fps 30.")
     nearest = asked or max(round(known[0]), 1)
@@ -125,7 +122,7 @@ class Request(Portable[ExportOptions]):
         last_states = int((kept.stops - kept.starts - self.whole.lengths).sum())
         if last_states:
             yield f"Left out: {count(last_states, 'last state')}, since each of LeRobot's rows needs an action."
-        if first_steps := int(np.count_nonzero(kept.action_starts - kept.action_shifts < kept.starts)):
+        if first_steps := int(np.count_nonzero(lacks_first_state(kept))):
             yield (
                 f"Left out: the action and the reward that led into the first row of {count(first_steps, 'episode')}, "
                 "since the state before them is not recorded."

@@ -9,6 +9,7 @@ import numpy as np
 
 from rl_prep.core.arrays import Array, Json
 from rl_prep.core.draws import Permutation, key
+from rl_prep.core.ranges import in_chunks
 from rl_prep.core.tasks import tick
 from rl_prep.disk.column import SMALL_VALUES
 from rl_prep.disk.specs import Field
@@ -37,9 +38,9 @@ def _of_column(request: Request, split: str, field: Field, _: Workspace) -> Json
     step = max(_CHUNK_VALUES // size, 1)
 
     def chunks(dimensions: slice) -> Iterator[Array]:
-        for start in range(0, len(table), step):
+        for index in in_chunks(range(len(table)), step):
             tick()
-            yield table.values(field, np.arange(start, min(start + step, len(table)))).reshape(-1, size)[:, dimensions]
+            yield table.values(field, index).reshape(-1, size)[:, dimensions]
 
     each = max(MOST_EXACT_VALUES // len(table), 1) if size <= SMALL_VALUES else size
     parts = [

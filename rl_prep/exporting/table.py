@@ -46,7 +46,7 @@ class Table:
         """Only LeRobot's has an `fps`."""
         episodes = observable(chosen, filter(None, [chosen.state])) if fps else chosen.episodes
         firsts = episodes.starts
-        self._step_stops = np.minimum(episodes.stops, episodes.action_stops - episodes.action_shifts)
+        self._step_stops = episodes.step_stops
         stops = self._step_stops if fps else episodes.stops
         kept = stops > firsts
         self.set, self.fps, self.episodes = chosen, fps, episodes.where(kept)

@@ -18,7 +18,7 @@ from av.video.frame import PictureType
 from av.video.reformatter import VideoReformatter
 
 from rl_prep.core.arrays import Array
-from rl_prep.core.ranges import Ranges, spans
+from rl_prep.core.ranges import Ranges, firsts_of, spans_of_about
 from rl_prep.core.tasks import tick
 from rl_prep.disk.camera import Camera
 from rl_prep.disk.decoder import to_rgb
@@ -75,7 +75,7 @@ def _run_of(table: Table, camera: Camera, episode: int) -> tuple[Video, int] | N
 def _encoded_together(table: Table, field: Field, episodes: Sequence[int]) -> list[list[int]]:
     values = table.lengths[episodes] * int(np.prod(field.shape))
     size = np.clip(len(table) * int(np.prod(field.shape)) // _FEWEST_FILES, _FEWEST_VALUES, _MOST_VALUES)
-    return [list(episodes[start:stop]) for start, stop in spans(np.diff((np.cumsum(values) - values) // size) != 0)]
+    return [list(episodes[start:stop]) for start, stop in spans_of_about(values, size)]
 
 
 def video_groups(table: Table, field: Field) -> list[list[int]]:
@@ -190,7 +190,7 @@ class _Filmer:
     def encoded(self, episodes: list[int]) -> Filmed:
         table, (height, width, _) = self._table, self._field.shape
         lengths = table.lengths[episodes]
-        firsts = (np.cumsum(lengths) - lengths).tolist()
+        firsts = firsts_of(lengths).tolist()
         rows = table.rows(Ranges(table.starts[episodes], lengths).numbers())
         frames = frames_of(self._camera, self._field, rows)
         code = depth_code(table, self._camera) if self._camera.is_depth else None

@@ -51,8 +51,8 @@ def changes(values: Array) -> Array:
     return np.concatenate([[True], values[1:] != values[:-1]])
 
 
-def _after(flags: Array, first: bool = True) -> Array:
-    return np.concatenate([[first], flags[:-1]])
+def _after(flags: Array) -> Array:
+    return np.concatenate([[True], flags[:-1]])
 
 
 def _as_numbers(values: Array) -> tuple[Array, bool]:

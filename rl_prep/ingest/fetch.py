@@ -49,7 +49,7 @@ def fetch(source: Any, out: StrPath | None = None, **options: Any) -> Path | str
         raise OptionError("Name the folder to write with -o, or add --plan to only see how the source would be read.")
     call = Call(os.fspath(source) if is_named else None, None if out is None else as_path("out", out), chosen)
     if call.out and not chosen.plan:
-        check_output(call.out, [local] if is_named and (local := Path(source).expanduser()).exists() else [])
+        check_output(call.out, [local] if is_named and (local := _on_this_machine(source)) else [])
     with ExitStack() as stack:
         if not is_named:
             near = call.out.absolute().parent if call.out and not chosen.plan else Path(tempfile.gettempdir())
@@ -68,16 +68,21 @@ def fetch(source: Any, out: StrPath | None = None, **options: Any) -> Path | str
                 call = replace(call, options=call.options.with_entries(call.ask(asked.questions[0])))
 
 
+def _on_this_machine(source: StrPath) -> Path | None:
+    path = os.path.expanduser(source)  # before Path, which would turn ./~data into the home of the user `data`
+    return Path(path) if os.path.exists(path) else None
+
+
 def _open_files(
     source: StrPath, options: FetchOptions, out: Path | None, downloads: Path
 ) -> tuple[Files, FetchOptions]:
     """The source's files, and the options with whatever a Hub address adds. A path that exists wins over a Hub id."""
-    if source and Path(source).expanduser().exists():
+    if local := _on_this_machine(source):
         if options.revision:
             raise OptionError(
                 f"--revision is for the Hub, but {source} is a path on this machine. Leave it out, or give a URL."
             )
-        return LocalFiles(Path(source).expanduser(), options.subdir), options
+        return LocalFiles(local, options.subdir), options
     if is_address(source) and not is_on_hub(str(source)):
         return BucketFiles(as_address("source", source), options, out, downloads), options
     from huggingface_hub import constants

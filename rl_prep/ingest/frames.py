@@ -13,7 +13,7 @@ import numpy as np
 from rl_prep.core.arrays import Array
 from rl_prep.core.errors import DataError
 from rl_prep.core.messages import listing
-from rl_prep.core.ranges import spans
+from rl_prep.core.ranges import firsts_of, spans, spans_of_about
 from rl_prep.core.tasks import tick
 from rl_prep.disk import images
 from rl_prep.disk.depth import in_metres
@@ -144,7 +144,7 @@ def _packs(sizes: Array) -> list[tuple[int, int]]:
     if len(sizes) <= _MOST_UNPACKED:
         return list(pairwise(range(len(sizes) + 1)))
     aim = np.clip(sizes.sum() // _FEWEST_PACKS, 1, _PACK_BYTES)
-    return list(spans(np.diff((np.cumsum(sizes) - sizes) // aim) != 0))
+    return list(spans_of_about(sizes, aim))
 
 
 def camera_spec(name: str, table: str, copies: Sequence[CopiedFrames], layout: Layout) -> CameraSpec:
@@ -204,7 +204,7 @@ def write_frames(
     if not cameras:
         return {}
     order = np.argsort(rows.addresses)
-    first_rows, first_frames = np.cumsum(rows.lengths) - rows.lengths, np.empty_like(order)
+    first_rows, first_frames = firsts_of(rows.lengths), np.empty_like(order)
     first_frames[order] = np.cumsum(rows.lengths[order]) - rows.lengths[order]
     is_next, addresses = np.divmod(rows.addresses[order], rows.next_base)
     units = scratch.unit_starts.searchsorted(addresses, side="right") - 1

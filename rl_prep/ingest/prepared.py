@@ -5,6 +5,7 @@ from pathlib import Path
 
 from rl_prep.core.errors import FolderError, OptionError
 from rl_prep.core.messages import listing
+from rl_prep.core.options import flag_of
 from rl_prep.disk.folder import Folder, size_faults
 from rl_prep.disk.journal import JOURNAL
 from rl_prep.disk.manifest import MANIFEST, digest, entry_of
@@ -19,7 +20,7 @@ _DOWNLOADS = 4
 
 
 def download(address: Address, out: Path, options: FetchOptions) -> None:
-    if unused := [f"--{name.replace('_', '-')}" for name in options.changed() if name not in ("revision", "subdir")]:
+    if unused := [flag_of(name) for name in options.changed() if name not in ("revision", "subdir")]:
         raise OptionError(
             f"rl-prep wrote {address}, so it is downloaded as it is. Leave out {listing(unused)}. To train on it "
             "where it lies, give the Loader its address."

@@ -10,7 +10,7 @@ from rl_prep.core.arrays import Array
 from rl_prep.core.episodes import Episodes
 from rl_prep.core.errors import DataError, OptionError
 from rl_prep.core.messages import count, listing
-from rl_prep.core.ranges import Ranges
+from rl_prep.core.ranges import Ranges, firsts_of, in_chunks
 from rl_prep.disk.episode_table import EPISODE, episodes_of
 from rl_prep.ingest.blocks import AFTER_GAP, DONE, ENDED, INVALID, NO_ACTION, TERMINAL, TRUNCATED
 from rl_prep.ingest.cutting import Cut, Runs, changes, gaps_in, take
@@ -170,7 +170,7 @@ def without_padding(cut: Cut, scratch: ScratchTable, layout: Layout) -> Cut:
     if layout.mapping.padding != "zeros" or not (state := layout.state):
         return cut
     ranges, lengths = Ranges(cut.runs["address"], cut.runs["length"]), _lengths(cut.runs, len(cut.ids))
-    starts, kept = np.cumsum(lengths) - lengths, np.zeros_like(lengths)
+    starts, kept = firsts_of(lengths), np.zeros_like(lengths)
     for rows in np.array_split(np.arange(len(ranges)), len(ranges) * prod(layout.shapes[state]) // (1 << 22) + 1):
         run, addresses = ranges.locate(rows)
         real = scratch.numbers(state, addresses, (prod(layout.shapes[state]),)).any(1)
@@ -190,8 +190,7 @@ def _check_actions(rows: StoreRows, scratch: ScratchTable, layout: Layout) -> No
     edges = {"into": episodes.starts, "from": episodes.stops - 1}
     is_open = alignment is None or layout.mapping.basis["alignment"] == "you"
     allowed = np.concatenate(list(edges.values())) if is_open else edges[str(alignment)]
-    for start in range(0, len(ranges) if scratch.lacks_actions else 0, 1 << 20):
-        at = np.arange(start, min(start + (1 << 20), len(ranges)))
+    for at in in_chunks(range(len(ranges) if scratch.lacks_actions else 0), 1 << 20):
         addresses = ranges.locate(at)[1]
         lacking = at[(scratch.marks(addresses % rows.next_base) & NO_ACTION > 0) & (addresses < rows.next_base)]
         if len(wrong := np.setdiff1d(lacking, allowed)):

@@ -12,6 +12,7 @@ from rl_prep.core.episodes import Episodes
 from rl_prep.core.errors import DataError
 from rl_prep.core.messages import count, listing
 from rl_prep.core.progress import warn
+from rl_prep.core.ranges import firsts_of
 from rl_prep.disk.manifest import FileEntry, digest, hash_file
 from rl_prep.disk.npy import load_array
 from rl_prep.disk.remote_file import File, RemoteFile
@@ -174,7 +175,7 @@ def _by_rows(
 ) -> tuple[list[_CopiedVideo], Array]:
     """Where each row came with its video and its frame."""
     numbers, frames = scratch.numbers(camera, rows.addresses, (2,)).astype(np.int64).T
-    starts, episodes = np.cumsum(rows.lengths) - rows.lengths, rows.episodes
+    starts, episodes = firsts_of(rows.lengths), rows.episodes
     ids = episodes.ids[episodes.holding(starts)].tolist()
     videos = dict(zip(numbers.tolist(), ids, strict=True))
     copies = _copies(job, engine, reading, camera, {reading.source.videos[own]: id for own, id in videos.items()}, key)

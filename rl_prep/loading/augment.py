@@ -1,6 +1,6 @@
 """Augmentations for normalized batches, on any device. Each returns a new batch, and fits a loader's `transform`."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -17,7 +17,8 @@ class Frames(NamedTuple):
     """What a loader knows of the batch in hand."""
 
     normalize: str
-    keys: Collection[str]  # those of its normalized frames
+    keys: Mapping[str, str]  # those of its normalized frames, with their cameras. Ready-made shards do not name these.
+    stack: int  # the frames that lie along each channel axis
 
 
 in_hand: ContextVar[Frames | None] = ContextVar("frames", default=None)

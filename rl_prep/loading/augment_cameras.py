@@ -23,11 +23,17 @@ def _cameras(batch: Batch, what: str) -> dict[str, Batch]:
     """Each camera's keys. A loader's transform knows them, and elsewhere they go by their names and shapes."""
     known = in_hand.get()
     keys = [key for key in batch if (key in known.keys if known else _looks_like_frames(batch, key))]
-    names = {key: key.partition(".")[2] if key.partition(".")[0] in _KINDS else key for key in keys}
+    by_key = {key: key.partition(".")[2] if key.partition(".")[0] in _KINDS else key for key in keys}
+    names = {key: (known and known.keys[key]) or name for key, name in by_key.items()}
     if not keys:
         raise OptionError(f"{what} needs frames, and the batch has none. Observe a camera.")
     if len(named := set(names.values()) - {""}) == 1:  # a key that shows only one stream does not name it
         names = dict.fromkeys(keys, named.pop())
+    elif named and (bare := [key for key in keys if not names[key]]):
+        raise OptionError(
+            f"{what} cannot tell which camera {bare[0]!r} shows. Give it as the transform of a Loader over a dataset "
+            "or compact shards."
+        )
     check_normalized({key: batch[key] for key in keys}, what)
     return {name: {key: batch[key] for key in keys if names[key] == name} for name in dict.fromkeys(names.values())}
 
@@ -72,7 +78,7 @@ def color_jitter(
         for name, own in (("brightness", brightness), ("contrast", contrast), ("saturation", saturation))
     ]
     reaches.append(number("hue", hue, 0, 0.5))
-    result = dict(batch)
+    result, stack = dict(batch), known.stack if (known := in_hand.get()) else 1
     for frames in _cameras(batch, "color_jitter").values():
         first = next(iter(frames.values()))
         draws = 2 * uniform((4, len(first)), generator, first.device) - 1
@@ -83,7 +89,7 @@ def color_jitter(
         )
         for key, tensor in frames.items():
             black, span = _line(normalizer, tensor)
-            channels = 1 if tensor.shape[-3] % 3 else 3  # a stack has several frames along this axis
+            channels, tensor = 1 if tensor.shape[-3] // stack % 3 else 3, tensor.contiguous()
             levels = ((tensor.float() - black) / span).view(len(tensor), -1, channels, math.prod(tensor.shape[-2:]))
             means = levels.mean((2, 3), keepdim=True)
             changed = (means + (levels - means) * _each_sample(1 + steeper, levels)) * _each_sample(1 + lighter, levels)

@@ -21,6 +21,7 @@ from rl_prep.core.draws import Draws, Permutation, bits, key, shuffled
 from rl_prep.core.episodes import Episodes
 from rl_prep.core.errors import OptionError
 from rl_prep.core.messages import count, size_option, size_text
+from rl_prep.core.ranges import firsts_of
 from rl_prep.disk.camera import Camera
 from rl_prep.disk.manifest import array_digest, digest
 from rl_prep.loading.order import Shares
@@ -134,7 +135,7 @@ class Blocks:
         sums = np.cumsum(shares.shares)
         quotas = np.diff(np.minimum(sums / sums[-1] * size + chances.uniform("rest")[0], size).astype(int), prepend=0)
         laps, rest = (part.take(groups) for part in np.divmod(quotas, np.maximum(sizes, 1)))
-        firsts = np.cumsum(counts) - counts - (np.cumsum(sizes) - sizes).take(groups)
+        firsts = firsts_of(counts) - firsts_of(sizes).take(groups)
         start = chances.below(sizes, "start").take(groups) - firsts  # the stretch goes round the group's end
         extra = (start + rest).clip(0, counts) - start.clip(0, counts)
         extra += (start + rest - sizes.take(groups)).clip(0, counts)

@@ -14,7 +14,7 @@ import torch
 
 from rl_prep.core.draws import key
 from rl_prep.core.errors import OptionError
-from rl_prep.loading.augment import Frames, transforming
+from rl_prep.loading.augment import transforming
 from rl_prep.loading.batcher import Batch, Made
 from rl_prep.loading.device import Mover, Sent
 from rl_prep.loading.makers import BatchMaker, Group, Work
@@ -159,7 +159,7 @@ class Iteration(Iterator[Batch]):
         schedule, device = setup.maker.schedule, setup.mover.device
         position = number * schedule.global_batch + schedule.rank * schedule.batch_size
         generator = torch.Generator(device if device.type == "cuda" else "cpu")
-        with transforming(Frames(setup.maker.normalizer.mode, setup.maker.frame_keys)):
+        with transforming(setup.maker.frames):
             batch = self._transform(batch, generator.manual_seed(key(schedule.seed, epoch, position, "transform")))
         if batch is None:
             raise OptionError("transform returned None. It must return the batch.")

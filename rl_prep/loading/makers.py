@@ -20,6 +20,7 @@ from rl_prep.core.plans import Plan, Read
 from rl_prep.disk import downloads
 from rl_prep.disk.folder import MOST_MAPS, maps_are_scarce
 from rl_prep.disk.read_ahead import disk_is_busy
+from rl_prep.loading.augment import Frames
 from rl_prep.loading.batcher import Batcher, Made, Pending, TorchNormalizer
 from rl_prep.loading.blocks import BlockOrder
 from rl_prep.loading.order import Order
@@ -43,7 +44,7 @@ class BatchMaker(Protocol):
     normalizer: TorchNormalizer
 
     @property
-    def frame_keys(self) -> list[str]: ...
+    def frames(self) -> Frames: ...
 
     @property
     def group(self) -> int:
@@ -108,8 +109,9 @@ class FromSamples:
         self._latest: dict[tuple[int, int], Pending] = {}
 
     @cached_property
-    def frame_keys(self) -> list[str]:
-        return list(self.batcher.first_plan().frames)
+    def frames(self) -> Frames:
+        keys = {key: read.stream.name for key, read in self.batcher.first_plan().frames.items()}
+        return Frames(self.normalizer.mode, keys, getattr(self.batcher.dataset.recipe, "stack", 1))
 
     def _batches_a_plan(self) -> int:
         samples = self.batcher.samples

@@ -17,7 +17,7 @@ from rl_prep.core.facts import reduced
 from rl_prep.core.messages import listing
 from rl_prep.core.options import number
 from rl_prep.core.progress import note
-from rl_prep.core.ranges import Ranges
+from rl_prep.core.ranges import Ranges, firsts_of
 from rl_prep.core.streams import Stream
 from rl_prep.disk.manifest import digest
 from rl_prep.recipes.samples import Samples
@@ -36,7 +36,7 @@ def _values(samples: Samples, column: Stream) -> Array:
     return low
 
 
-def _shares(column: Stream, values: Array, given: Mapping[Any, float] | None) -> Array:
+def _shares(column: Stream, values: Array, given: Mapping[Any, float] | None, may_lack: bool) -> Array:
     if given is None:
         return np.ones(len(values))
     if not isinstance(given, Mapping):
@@ -46,6 +46,8 @@ def _shares(column: Stream, values: Array, given: Mapping[Any, float] | None) ->
     for value, share in given.items():
         named = np.array([label == value for label in labels]) if isinstance(value, str) else values == value
         if not named.any():
+            if may_lack and (value in column.texts or not isinstance(value, str)):
+                continue
             raise OptionError(
                 f"No sample has {value!r} as its {column.name}. Choose from: {listing(map(repr, labels), 30)}."
             )
@@ -66,14 +68,15 @@ class Shares(NamedTuple):
 class Groups:
     """Draws by share: first a value of a column, such as a source or a task, then one of its samples."""
 
-    def __init__(self, samples: Samples, name: str, shares: Mapping[Any, float] | None) -> None:
+    def __init__(self, samples: Samples, name: str, shares: Mapping[Any, float] | None, may_lack: bool) -> None:
+        """With `may_lack`, the samples are only the newest, and need not have every value that has a share."""
         column, counts = samples.set.columns[samples.set.find(name, "sample_by")], samples.sizes
         values, groups = np.unique(_values(samples, column)[counts > 0], return_inverse=True)
         order = np.flatnonzero(counts)[np.argsort(groups, kind="stable")]
-        self._samples = Ranges((np.cumsum(counts) - counts)[order], counts[order])
+        self._samples = Ranges(firsts_of(counts)[order], counts[order])
         self._sizes = np.bincount(groups, counts[counts > 0]).astype(np.int64)
-        self._firsts = np.cumsum(self._sizes) - self._sizes
-        self._sums = np.cumsum(shared := _shares(column, values, shares))
+        self._firsts = firsts_of(self._sizes)
+        self._sums = np.cumsum(shared := _shares(column, values, shares, may_lack))
         of_episodes = np.zeros(len(counts), np.int64)
         of_episodes[counts > 0] = groups
         self.shares = Shares(of_episodes, shared)
@@ -217,7 +220,7 @@ class Order:
             return self._groups.draw(draws)
         if self._counts is not None:
             episodes = draws.below(len(self._counts), "episode")
-            starts: Array = np.cumsum(self._counts) - self._counts
+            starts: Array = firsts_of(self._counts)
             chosen: Array = starts[episodes] + draws.below(self._counts[episodes], "row")
             return chosen
         if not self.shuffle:

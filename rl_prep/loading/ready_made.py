@@ -22,6 +22,7 @@ from rl_prep.disk.manifest import ReadyMadeManifest, ShardFile
 from rl_prep.disk.read_ahead import Mapped, ReadAhead
 from rl_prep.disk.remote_file import RemoteFile
 from rl_prep.disk.remote_tensors import RemoteBatches
+from rl_prep.loading.augment import Frames
 from rl_prep.loading.batcher import Batch, Made, TorchNormalizer, on_tensors
 from rl_prep.loading.makers import REQUESTS_AHEAD, Group, Work, downloading_ahead
 from rl_prep.loading.schedule import Schedule
@@ -77,11 +78,9 @@ class FromReadyMade:
     def __init__(self, shards: ReadyMade, counts: Array, shuffle: bool, schedule: Schedule, buffers: Buffers) -> None:
         self._copy = on_tensors(partial(_copy, buffers))
         self._files, self._counts, self._shuffle, self.schedule = shards.files, counts, shuffle, schedule
-        self.normalizer, self.aliases, self.frame_keys = (
-            shards.normalizer,
-            shards.recipe.aliases,
-            shards.manifest.frame_keys,
-        )
+        self.normalizer, self.aliases = shards.normalizer, shards.recipe.aliases
+        keys = dict.fromkeys(shards.manifest.frame_keys, "")
+        self.frames = Frames(self.normalizer.mode, keys, getattr(shards.recipe, "stack", 1))
         self._lock, self._ahead = threading.Lock(), ReadAhead()
         self._shards, load = shards, lambda number: shards.load(shards.files[number])
         self._load = lru_cache(_BATCHES_AHEAD + 4 if shards.is_remote else 4)(partial(soon, load))

@@ -12,7 +12,7 @@ import numpy as np
 
 from rl_prep.core.arrays import Array
 from rl_prep.core.draws import Draws, Permutation, key
-from rl_prep.core.ranges import Ranges
+from rl_prep.core.ranges import Ranges, firsts_of
 from rl_prep.recipes.samples import Samples
 
 
@@ -30,7 +30,7 @@ class StreamOrder:
     def _shuffled(self, seed: int, epoch: int) -> Ranges:
         order = np.arange(len(self._counts))
         order = Permutation(len(order), key(seed, epoch, "streams"))[order] if self._shuffle else order
-        return Ranges((np.cumsum(self._counts) - self._counts).take(order), self._counts.take(order))
+        return Ranges(firsts_of(self._counts).take(order), self._counts.take(order))
 
     def samples(self, draws: Draws) -> Array:
         batches, places = np.divmod(draws.positions, self._global_batch)

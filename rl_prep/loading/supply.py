@@ -111,7 +111,8 @@ class _Samples(Supply):
         if not (weights is None or isinstance(weights, Weights)):
             weights = Weights(self._numbers(weights), self.size)
         counts = batcher.samples.sizes if sample_by == "episode" else None
-        groups = None if sample_by in BY_PLACE else Groups(batcher.samples, sample_by, drawing.shares)
+        is_recent = bool(source_of(data).recent)
+        groups = None if sample_by in BY_PLACE else Groups(batcher.samples, sample_by, drawing.shares, is_recent)
         self.sample_by = groups.identity if groups else sample_by
         self._order = Order(self.size, self.shuffle, weights, counts, groups)
         self._cache = None if drawing.cache is None else parse_size("cache", drawing.cache)

@@ -11,6 +11,7 @@ from rl_prep.core import names
 from rl_prep.core.arrays import Array
 from rl_prep.core.episode_set import EpisodeSet, column_chunks
 from rl_prep.core.errors import OptionError
+from rl_prep.core.ids import ids_text
 from rl_prep.core.messages import count, listing
 from rl_prep.core.options import whole
 from rl_prep.core.ranges import Ranges
@@ -29,11 +30,6 @@ def _span(text: str) -> range:
     if not found or not (span := range(int(found[1]), int(found[2] or found[1]) + 1)):
         raise ValueError(text)
     return span
-
-
-def spans_text(dimensions: list[int]) -> list[str]:
-    runs = np.split(np.array(dimensions), np.flatnonzero(np.diff(dimensions) != 1) + 1)
-    return [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
 
 
 def parse_dimensions(value: Any) -> tuple[int, ...]:
@@ -115,7 +111,7 @@ def state_dimensions(pairs: Pairs, action: Stream, state: Stream) -> list[int]:
     found = {own: _namesake(own, action, state) if given is None else given for own, given in pairs.items()}
     if unmatched := [own for own, other in found.items() if other is None]:
         settled = [str(own) if pairs[own] is None else f"{own}={pairs[own]}" for own in pairs if own not in unmatched]
-        by_place = ",".join([*settled, *(f"{span}={span}" for span in spans_text(unmatched))])
+        by_place = ",".join([*settled, *(f"{span}={span}" for span in ids_text(unmatched).split(","))])
         raise OptionError(
             f"--relative goes by name, and the state {state.name!r} has no single dimension named like the action's "
             f"{listing(f'{own} ({action.dimensions[own]!r})' for own in unmatched)}.",
@@ -209,8 +205,7 @@ def origins_by_source(relatives: Mapping[int, Relative], sources: Array, rows: A
 def _some_steps(episodes: EpisodeSet, state: Stream, action: Stream) -> Iterator[Array]:
     """The action, the state and the next state [n, size] of steps that are spread over the episodes."""
     bounds = episodes.episodes.without_fillers() if state.filler else episodes.episodes
-    firsts = np.maximum(bounds.starts, bounds.action_starts - bounds.action_shifts)
-    stops = np.minimum(bounds.stops - 1, bounds.action_stops - bounds.action_shifts)
+    firsts, stops = bounds.step_starts, np.minimum(bounds.step_stops, bounds.stops - 1)
     steps = Ranges(firsts, np.maximum(stops - firsts, 0))
     wanted = min(len(steps), _PART_VALUES // max(prod(state.shape), prod(action.shape), 64))
     owners, rows = steps.locate(np.arange(wanted) * len(steps) // max(wanted, 1))

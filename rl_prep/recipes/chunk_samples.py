@@ -20,7 +20,7 @@ from rl_prep.recipes.chunk_actions import (
     Relative,
     origins_by_source,
 )
-from rl_prep.recipes.samples import Reach, Samples, Split, observation, some_of
+from rl_prep.recipes.samples import Reach, Samples, Split, check_actions, observation, some_of
 
 if TYPE_CHECKING:
     from rl_prep.recipes.chunks import Chunks
@@ -36,11 +36,7 @@ class ChunkSamples(Samples):
 
     def __init__(self, recipe: "Chunks", split: Split) -> None:
         columns = split.set.columns
-        if "action" not in split.set.roles:
-            raise DataError(
-                "The store has no actions, which chunks need. Fetch it again with --column action=NAME, or "
-                f"--column action=A,B to join several, from: {listing(columns, 100)}."
-            )
+        check_actions(split, recipe.name)
         state = split.set.state
         states = [state] if state else []
         super().__init__(recipe, split, states if recipe.relative else (), usual_obs=[*split.set.cameras, *states])
@@ -48,9 +44,7 @@ class ChunkSamples(Samples):
         self._relative = self._relative_to(state, split) if recipe.relative else None
         task = columns.get("task_index")
         self.task_index = task if task and prod(task.shape) == 1 else None
-        episodes, shifts = self.episodes, self.episodes.action_shifts
-        self._firsts = np.maximum(episodes.starts, episodes.action_starts - shifts)  # the rows that an action follows
-        self._stops = np.minimum(episodes.stops, episodes.action_stops - shifts)
+        self._firsts, self._stops = self.episodes.step_starts, self.episodes.step_stops
         self._choose_rows(split.name)
         self._seen = np.arange(1 - recipe.history, 1) * recipe.stride
         self.reach = Reach.of(self._seen)
@@ -63,7 +57,7 @@ class ChunkSamples(Samples):
                 f"--relative needs a main state, and the store has no column named {listing(names.MAIN_STATE, 10)}. "
                 "Leave it out."
             )
-        elsewhere = [*self.obs, *self.keep.values(), *self.keep_with_action.values(), *self.keep_exact.values()]
+        elsewhere = [*self.obs, *self.kept_columns]
         if self.action in split.scales and self.action in elsewhere:
             raise OptionError(
                 f"With --relative, {self.action!r} is scaled by the statistics of relative actions, which do not fit "

@@ -17,6 +17,7 @@ from rl_prep.core.arrays import Array
 from rl_prep.core.counts import SplitCounts
 from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.errors import OptionError, about
+from rl_prep.core.ids import ids_text
 from rl_prep.core.messages import count, listing
 from rl_prep.core.options import option
 from rl_prep.core.streams import Stream
@@ -30,7 +31,6 @@ from rl_prep.recipes.chunk_actions import (
     parse_dimensions,
     parse_relative,
     periods,
-    spans_text,
     state_dimensions,
 )
 from rl_prep.recipes.chunk_samples import LEROBOT_KEYS, TASK_KEYS, ChunkSamples, LeRobotChunkSamples
@@ -159,7 +159,7 @@ class Chunks(Recipe):
                 f"--stride {stride} keeps one action in {stride}, and would lose the travel of the others: dimension "
                 f"{listing(deltas)} of {action.name!r} says how far {state.name!r} moves in one step.",
                 f"Leave out --stride and say --horizon {self.horizon * stride}. For longer steps, lower the rate "
-                f"with `rl-prep edit --fps N --delta {','.join(spans_text(deltas))}`, which sums those.",
+                f"with `rl-prep edit --fps N --delta {ids_text(deltas)}`, which sums those.",
             )
 
     def make_samples(self, split: Split) -> ChunkSamples:

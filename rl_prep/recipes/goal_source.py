@@ -23,6 +23,7 @@ from rl_prep.core.episodes import Episodes
 from rl_prep.core.errors import OptionError
 from rl_prep.core.messages import listing, shape_text
 from rl_prep.core.options import choice, number
+from rl_prep.core.ranges import firsts_of
 from rl_prep.core.streams import Chain, InMemory, Stream
 from rl_prep.recipes.samples import Split, observation
 
@@ -66,7 +67,7 @@ class GoalDraw:
         self._episodes, self._gamma, self.purpose = episodes, gamma, purpose
         self._order, sizes = sources.argsort(kind="stable"), np.bincount(sources, episodes.lengths).astype(np.int64)
         self._states = episodes.where(self._order).rows()
-        self._firsts, self._sizes = (np.cumsum(sizes) - sizes).take(sources), sizes.take(sources)
+        self._firsts, self._sizes = firsts_of(sizes).take(sources), sizes.take(sources)
         self.shares = shares
         self._kinds = np.array([KINDS.index(kind) for kind in shares])
         self._bounds = np.cumsum(list(shares.values()))[:-1]

@@ -140,8 +140,7 @@ class GoalSamples(StepSamples):
         self._recipe, shares = recipe, recipe.shares(recorded_goal=names.match("desired_goal", columns) is not None)
         self._counts.goal_kinds, self._counts.mix = KINDS, shares
         self._counts.goal_key, self._counts.goal_obs = self._key, self._shown
-        self.calls_user = bool(recipe.reward_fn or recipe.goal_sampler)
-        self.plans_ahead = not self.calls_user
+        self.plans_ahead = not (recipe.reward_fn or recipe.goal_sampler)
         self._goals = self._source(split, shares, needed, "goal", "--mix")
         self._actor_goals, self.reach = None, self._reach(shares, needed)
         if recipe.actor_shares:

@@ -60,11 +60,7 @@ class Timeline:
         if column.filler:
             real[self._firsts[episodes.action_starts > episodes.starts]] = False
             real[self._lasts[episodes.action_stops < episodes.stops]] = False
-        if len(broken := np.flatnonzero(real & np.isnan(values))):
-            raise DataError(
-                f"{target!r} is NaN at {episodes.place(int(self.rows[broken[0]]))}. "
-                "Choose another --target, or leave that episode out with --exclude."
-            )
+        self._refuse(real & np.isnan(values), f"{target!r} is NaN")
         return values, real
 
     def labels(self, events: Array, kind: str, ramp: int, gamma: float) -> Array:
@@ -90,13 +86,16 @@ class Timeline:
         steps = np.arange(len(lasts)) - firsts
         return np.where(lasts > firsts, steps / np.maximum(lasts - firsts, 1), 1.0)
 
-    def _finite(self, target: str) -> tuple[Array, Array]:
-        values, real = self._read(target)
-        if len(broken := np.flatnonzero(real & np.isinf(values))):
+    def _refuse(self, broken: Array, problem: str) -> None:
+        if broken.any():
             raise DataError(
-                f"{target!r} is infinite at {self._set.episodes.place(int(self.rows[broken[0]]))}. "
+                f"{problem} at {self._set.episodes.place(int(self.rows[broken.argmax()]))}. "
                 "Choose another --target, or leave that episode out with --exclude."
             )
+
+    def _finite(self, target: str) -> tuple[Array, Array]:
+        values, real = self._read(target)
+        self._refuse(real & np.isinf(values), f"{target!r} is infinite")
         return values, real
 
     def values(self, target: str) -> Array:

@@ -12,7 +12,7 @@ from rl_prep.core.draws import Draws
 from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.episodes import Episodes
 from rl_prep.core.errors import OptionError
-from rl_prep.core.ranges import Ranges
+from rl_prep.core.ranges import Ranges, in_chunks
 from rl_prep.core.where import RowTest
 
 PLACES = ("index", "episode", "step")  # the keys that every batch has
@@ -139,7 +139,7 @@ class Numbering:
         """The numbers below `size`, as many at a time as suits reading these columns."""
         widest = max((prod(self.set.columns[name].shape) for name in names if name in self.set.columns), default=1)
         step = max(_CHUNK // max(widest, 1), 1)
-        return (np.arange(start, min(start + step, size)) for start in range(0, size, step))
+        return in_chunks(range(size), step)
 
     def rows_passing(self, tests: Sequence[str], rows: Array) -> Array:
         """For a recipe that tests its rows itself."""

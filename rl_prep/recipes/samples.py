@@ -15,7 +15,7 @@ from rl_prep.core.counts import SplitCounts
 from rl_prep.core.draws import Draws, Permutation, key
 from rl_prep.core.episode_set import EpisodeSet, column_chunks
 from rl_prep.core.episodes import Episodes
-from rl_prep.core.errors import OptionError
+from rl_prep.core.errors import DataError, OptionError
 from rl_prep.core.messages import listing
 from rl_prep.core.mixes import masks
 from rl_prep.core.names import SOURCE, depth_key
@@ -60,8 +60,15 @@ class Reach(NamedTuple):
         return cls(-int(offsets.min()), int(offsets.max()), len(np.unique(offsets)))
 
 
+def check_actions(split: Split, recipe: str) -> None:
+    if "action" not in split.set.roles:
+        raise DataError(
+            f"The store has no actions, which {recipe} need. Fetch it again with --column action=NAME, or "
+            f"--column action=A,B to join several, from: {listing(split.set.columns, 100)}."
+        )
+
+
 class Samples(Numbering, ABC):
-    calls_user = False  # whether planning or finishing a batch runs the user's functions
     draws = False  # whether a plan depends on its draws
     plans_ahead = True  # whether one plan may serve many batches
     reach = Reach()  # it only decides what is decoded early, so no batch depends on it
@@ -89,10 +96,7 @@ class Samples(Numbering, ABC):
     def _keys_by_source(self) -> dict[str, Array]:
         """The keys of a padded mix, each with a row for each source."""
         chosen, cameras = self.set, self.cameras
-        keys = {
-            name: f"{name}_mask"
-            for name in (*self.observed, *(self.keep | self.keep_with_action | self.keep_exact).values())
-        }
+        keys = {name: f"{name}_mask" for name in (*self.observed, *self.kept_columns)}
         keys |= {chosen.roles.get("action", ""): "action_mask", chosen.state or "": "observation_mask"}
         for name in cameras:
             alike = [other for other in cameras if chosen.cameras[other].is_depth == chosen.cameras[name].is_depth]
@@ -123,10 +127,14 @@ class Samples(Numbering, ABC):
         return [name for name in self.observed if name in self.set.cameras]
 
     @property
+    def kept_columns(self) -> Collection[str]:
+        return (self.keep | self.keep_with_action | self.keep_exact).values()
+
+    @property
     def batch_columns(self) -> Collection[str]:
         """The streams whose values are in its batches."""
         roles = [name for role, name in self.set.roles.items() if role in self.keys or f"{role}s" in self.keys]
-        return {*self.observed, *roles, *(self.keep | self.keep_with_action | self.keep_exact).values()}
+        return {*self.observed, *roles, *self.kept_columns}
 
     @property
     def needed_columns(self) -> Collection[str]:

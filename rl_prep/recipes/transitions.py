@@ -11,7 +11,7 @@ from rl_prep.core.counts import SplitCounts
 from rl_prep.core.draws import Draws
 from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.errors import DataError
-from rl_prep.core.messages import count, listing
+from rl_prep.core.messages import count
 from rl_prep.core.options import option
 from rl_prep.core.plans import Keys, Plan
 from rl_prep.core.ranges import Ranges
@@ -19,7 +19,7 @@ from rl_prep.core.streams import PADDING
 from rl_prep.recipes.base import Decisions, Recipe
 from rl_prep.recipes.cards import Card, Panel, Sample, Table, numbers, place, signals, stack_panels, under, unstacked
 from rl_prep.recipes.edge_steps import hold_most_rewards, lacks_first_state, lacks_last_state
-from rl_prep.recipes.samples import Reach, Samples, Split
+from rl_prep.recipes.samples import Reach, Samples, Split, check_actions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,14 +97,9 @@ class StepSamples(Samples):
     def __init__(self, recipe: StepRecipe, split: Split, needs_next: bool, also_observed: Iterable[str] = ()) -> None:
         super().__init__(recipe, split, also_observed)
         self.stacked, self._stack_offsets = recipe.stack > 1, np.arange(1 - recipe.stack, 1)
-        if "action" not in self.set.roles:
-            raise DataError(
-                f"The store has no actions, which {recipe.name} need. Fetch it again with --column action=NAME, or "
-                f"--column action=A,B to join several, from: {listing(self.set.columns, 100)}."
-            )
-        episodes, shift = self.episodes, self.episodes.action_shifts
-        firsts = np.maximum(episodes.starts, episodes.action_starts - shift)
-        recorded = episodes.action_stops - shift
+        check_actions(split, recipe.name)
+        episodes = self.episodes
+        firsts, recorded = episodes.step_starts, episodes.action_stops - episodes.action_shifts
         with_next = np.minimum(recorded, episodes.stops - 1)
         self._stops = np.where(episodes.terminal, recorded, with_next)
         stops = with_next if needs_next else self._stops
@@ -112,7 +107,7 @@ class StepSamples(Samples):
         if not len(self):
             raise DataError(f"The {split.name} split has no step with both of its states. Fetch longer episodes.")
         no_first = episodes.action_starts[lacks_first_state(episodes)]
-        no_last = (stops + shift)[stops < recorded]
+        no_last = (stops + episodes.action_shifts)[stops < recorded]
         self._counts.dropped_last_steps, self._counts.dropped_first_steps = len(no_last), len(no_first)
         if not needs_next:
             self._warn_of_rewards({"last": no_last, "first": no_first})

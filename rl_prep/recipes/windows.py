@@ -174,7 +174,7 @@ class WindowSamples(Samples):
 
     @property
     def batch_columns(self) -> Collection[str]:
-        columns = {*self.observed, *(self.keep | self.keep_with_action | self.keep_exact).values()}
+        columns = {*self.observed, *self.kept_columns}
         reward = self.set.roles.get("reward") if "returns" in self._recipe.extra else self._reward
         return columns | {name for name in (self._action, reward) if name}
 

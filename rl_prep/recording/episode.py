@@ -241,8 +241,9 @@ class Episode:
         for camera, shape in zip(store.cameras, frame_shapes(store), strict=True):
             frames = _frames(camera.name, np.atleast_1d(self.arrays[camera.name]), camera.channels)
             streams.append(self._in_rows(camera.name, frames, shape, False, store.alignment))
-        actions = self.arrays.get(store.roles.get("action", ""), np.zeros(0))
-        num_actions = max(int(actions.max()), 0) + 1 if actions.dtype.kind in "biu" else 0
+        action = next((own for own in store.columns if own.name == store.roles.get("action")), None)
+        is_counted = action is not None and np.dtype(action.dtype).kind in "biu"
+        num_actions = max(int(self.arrays[store.roles["action"]].max()), 0) + 1 if is_counted else 0
         return Rows(streams, texts, self.terminal, self.has_filler, num_actions)
 
 

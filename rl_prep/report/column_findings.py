@@ -98,13 +98,18 @@ def _constant_dimensions(chosen: EpisodeSet, name: str, statistics: Json) -> Ite
         }
 
 
+def _is_constant(figures: Json) -> bool:
+    """A dimension of nothing but NaN has no figures."""
+    return bool(figures["min"] == figures["max"] and np.not_equal(figures["min"], None).any())  # type: ignore[call-overload]
+
+
 def column_findings(chosen: EpisodeSet, val: EpisodeSet | None, train: Json) -> Iterator[Json]:
     """`train` has the statistics of each column."""
     yield from _not_finite(chosen, val, train)
     for name in _inputs(chosen):
         yield from _outliers(chosen, name, train[name])
         yield from _constant_dimensions(chosen, name, train[name])
-    if constant := [name for name, own in train.items() if own["rows"] > 1 and own["min"] == own["max"]]:
+    if constant := [name for name, own in train.items() if own["rows"] > 1 and _is_constant(own)]:
         message = f"Constant in train, so there is nothing to learn from or to normalize by: {listing(constant, 12)}."
         remedy = "If one of them should vary, check the recording and fetch's --column."
         yield finding("constant", message, remedy, columns=constant)

@@ -13,7 +13,7 @@ from rl_prep.core.arrays import Array
 from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.names import SOURCE, SOURCE_EPISODE, SOURCE_STEP
 from rl_prep.core.progress import track
-from rl_prep.core.ranges import spans
+from rl_prep.core.ranges import spans_of_about
 from rl_prep.core.streams import Stream
 from rl_prep.core.tasks import tick
 from rl_prep.disk.depth import as_grey
@@ -152,7 +152,7 @@ def scan(chosen: EpisodeSet, cameras: list[str]) -> list[Scanned]:
     episodes = chosen.episodes
     work = [
         (partial(_scan, chosen, cameras, start, stop), int(episodes.lengths[start:stop].sum()) * max(len(cameras), 1))
-        for start, stop in spans(np.diff((np.cumsum(episodes.lengths) - episodes.lengths) // _TASK_ROWS) != 0)
+        for start, stop in spans_of_about(episodes.lengths, _TASK_ROWS)
     ]
     with track("Scanning", sum(weight for _, weight in work), "frames" if cameras else "rows") as advance:
         return [episode for part in Threads().map(work, advance) for episode in part]

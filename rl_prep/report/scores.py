@@ -8,6 +8,7 @@ import numpy as np
 from rl_prep.core.arrays import Array, Json
 from rl_prep.core.errors import DataError, OptionError
 from rl_prep.core.messages import count, shape_text
+from rl_prep.core.ranges import firsts_of
 from rl_prep.recipes.classes import BINARY
 from rl_prep.recipes.critic import Critic
 from rl_prep.sets.dataset import Dataset
@@ -85,7 +86,7 @@ def _graded(labels: Array, scores: Array, episodes: Array) -> tuple[Json, Array]
         "episodes": [{"id": id, "rank_correlation": correlations.get(id)} for id in ids.tolist()],
     }
     # Neighbouring rows have much the same error, so each episode gives only its worst.
-    worst = np.lexsort((-errors, groups))[np.cumsum(sizes) - sizes]
+    worst = np.lexsort((-errors, groups))[firsts_of(sizes)]
     return figures, worst[_largest(errors[worst], _MISTAKES)]
 
 

@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,9 @@ import torch
 from rl_prep.core.arrays import Array
 from rl_prep.core.draws import Draws
 from rl_prep.core.errors import OptionError
-from rl_prep.core.messages import listing
+from rl_prep.core.messages import count, listing
 from rl_prep.core.names import SOURCE
+from rl_prep.core.progress import note
 from rl_prep.disk.folder import Folder
 from rl_prep.disk.manifest import ReadyMadeManifest
 from rl_prep.loading.batcher import Batch, Batcher, Pending, TorchNormalizer, remembered_cropping
@@ -190,15 +191,21 @@ class SavedSamples:
 
     def episode(self, split: str, episode: int | None) -> Played:
         by_step: dict[int, Sample] = {}
-        ids: set[int] = set()
-        for batch in self._batches(split):
+        ids, steps = set[int](), set[int]()
+        for batch in chain.from_iterable(map(self._batches, [split] if episode is None else self._manifest.shards)):
             for place, (id, step) in enumerate(_saved_spots(batch)):
                 episode = id if episode is None else episode
                 ids.add(id)
-                if id == episode and step < _MOST_SAVED_STEPS:
+                if id == episode:
                     by_step[step] = self._sample(batch, place)
+                    steps.add(step)
+                    if len(by_step) > _MOST_SAVED_STEPS:
+                        del by_step[max(by_step)]
         if not by_step:
             raise _no_episode(episode, np.array(sorted(ids)))
+        if len(steps) > len(by_step):
+            most = count(_MOST_SAVED_STEPS, "step")
+            note(f"Of ready-made shards, only the first {most} can be played. Their dataset has them all.")
         samples = [by_step[step] for step in sorted(by_step)]
         return Played(self._train.recipe, self._frame_keys, samples, samples)
 

@@ -51,7 +51,7 @@ def _within(fixed: Mapping[str, Array], episodes: Episodes) -> Mapping[str, Arra
     """Those of the fixed samples that are in the episodes."""
     if not fixed:
         return fixed
-    inside = episodes.starts.searchsorted(fixed["rows"], "right") > episodes.holding(fixed["rows"])
+    inside = episodes.has_row(fixed["rows"])
     return {name: array[inside] for name, array in fixed.items()}
 
 

@@ -70,7 +70,7 @@ def moving_rows(chosen: EpisodeSet, episodes: Episodes) -> tuple[Array, Array]:
         if (state := own.columns.get(chosen.state or "")) is None:
             continue
         bounds = own.episodes
-        places = np.flatnonzero(bounds.starts.searchsorted(starts, "right") > bounds.holding(starts))
+        places = np.flatnonzero(bounds.has_row(starts))
         if state.filler:
             places = places[(episodes.action_stops > episodes.action_starts)[places]]
         seen = episodes.where(places).without_fillers() if state.filler else episodes.where(places)

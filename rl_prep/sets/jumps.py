@@ -16,7 +16,7 @@ from rl_prep.core import clocks
 from rl_prep.core.arrays import Array
 from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.messages import count
-from rl_prep.core.ranges import Ranges
+from rl_prep.core.ranges import Ranges, firsts_of
 from rl_prep.core.streams import Stream
 from rl_prep.sets.alignment import numbers_of, spread_rows, state_columns, thumbs
 
@@ -65,7 +65,7 @@ class Jumps:
     @cached_property
     def _first_rows(self) -> tuple[Array, Array]:
         """Some rows from the start, and whether each but the last is followed by a row of its episode."""
-        rows = self._episodes.where(np.cumsum(self._episodes.lengths) - self._episodes.lengths < _MOST_ROWS).rows(False)
+        rows = self._episodes.where(firsts_of(self._episodes.lengths) < _MOST_ROWS).rows(False)
         owners, found = rows.locate(np.arange(min(len(rows), _MOST_ROWS)))
         return found, np.diff(owners) == 0
 

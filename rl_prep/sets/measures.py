@@ -169,8 +169,10 @@ class Measures:
 
     def check_covers(self, chosen: EpisodeSet) -> None:
         """Refuse episodes of a source that was not measured."""
-        for source, own in chosen.by_source().items() if chosen.padded and self.scaling else ():
-            for column, scale in self.scaling.columns.items() if self.scaling else ():
+        if not (chosen.padded and self.scaling):
+            return
+        for source, own in chosen.by_source().items():
+            for column, scale in self.scaling.columns.items():
                 if column in own.columns and source not in scale.by_source:
                     raise OptionError(
                         f"No episode of the source {source!r} was in the training split, so it has no scaling. "

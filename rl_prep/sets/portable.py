@@ -1,7 +1,8 @@
 """A job's input in a form that a worker in another process can open for itself."""
 
 from abc import ABC, abstractmethod
-from functools import lru_cache
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Generic
 from uuid import UUID, uuid4
 
@@ -9,6 +10,8 @@ from rl_prep.core.errors import FolderError
 from rl_prep.core.tasks import T
 from rl_prep.remote.address import Place
 from rl_prep.sets.dataset import Dataset
+
+_opened: dict[UUID, Any] = {}
 
 
 class Portable(ABC, Generic[T]):
@@ -24,12 +27,20 @@ class Portable(ABC, Generic[T]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         folder, contents = self.dataset.folder, self.dataset.store.contents
-        return _reopened, (type(self), folder.path, self.options, folder.manifest.checksum, contents, self._run)
+        opening = partial(_reopened, type(self), folder.path, self.options, folder.manifest.checksum, contents)
+        return once_a_run, (self._run, opening)
 
 
-@lru_cache(1)
-def _reopened(kind: Any, path: Place, options: Any, checksum: str, contents: str, run: UUID) -> Portable[Any]:
-    """`run` keeps a worker that outlives a job from using the files that it opened then."""
+def once_a_run(run: UUID, opening: Callable[[], T]) -> T:
+    """However many of a job's tasks a worker gets. One that outlives the job does not use the files it opened then."""
+    if run not in _opened:
+        _opened.clear()
+        _opened[run] = opening()
+    opened: T = _opened[run]
+    return opened
+
+
+def _reopened(kind: Any, path: Place, options: Any, checksum: str, contents: str) -> Portable[Any]:
     opened: Portable[Any] = kind(path, options, contents)
     if opened.dataset.folder.manifest.checksum != checksum:
         raise FolderError(f"{path} changed while it was being read. Run the command again.")

@@ -9,6 +9,7 @@ from rl_prep.core.draws import Draws, bits, key
 from rl_prep.core.errors import OptionError
 from rl_prep.core.ids import Ids, parse_optional_ids
 from rl_prep.core.options import Options, option
+from rl_prep.core.ranges import firsts_of
 from rl_prep.disk.folder import Folder
 from rl_prep.disk.manifest import array_digest
 from rl_prep.disk.workspace import Workspace
@@ -118,7 +119,7 @@ def _of_fetched(origins: Array, share: float, seed: int) -> Array:
     """
     _, parts, sizes = np.unique(origins["part"], return_inverse=True, return_counts=True)
     ranked = origins[np.lexsort((bits(key(seed, "split"), origins["part_episode"]), parts))]
-    firsts, due = np.cumsum(sizes) - sizes, share * sizes
+    firsts, due = firsts_of(sizes), share * sizes
     luck = Draws(seed, 0, episode_keys(ranked[firsts], "recording")).uniform("small part") / due
     wanted = np.where(due < 1, luck < 1, np.minimum(np.floor(due + 0.5), sizes - 1))
     if not wanted.any():

@@ -12,6 +12,7 @@ from rl_prep.core.episode_set import EpisodeSet
 from rl_prep.core.errors import NoRoom, OptionError
 from rl_prep.core.messages import listing, size_text
 from rl_prep.core.progress import note, warn
+from rl_prep.core.ranges import firsts_of
 from rl_prep.core.streams import Stream
 from rl_prep.disk.column import SMALL_VALUES, column_spec, write_part
 from rl_prep.disk.episode_table import EPISODES_FILE, table_of
@@ -127,7 +128,7 @@ def write_compact(job: Job, engine: Engine, request: Request, batchers: Mapping[
     wanted, tables = {}, []
     for name in train.cameras:
         lengths = episodes.lengths * (is_filmed := _is_filmed(dataset.set, name))
-        firsts = np.cumsum(lengths) - lengths
+        firsts = firsts_of(lengths)
         wanted[name] = frame_runs(episodes.starts, firsts, lengths)[is_filmed]
         starts = np.flatnonzero(np.diff(is_filmed, prepend=~is_filmed[0]))
         rows = (request.rows.ends - episodes.lengths)[starts]
@@ -151,6 +152,8 @@ def write_compact(job: Job, engine: Engine, request: Request, batchers: Mapping[
     # An older reader would split parts, pieces or recorded episodes otherwise, and measure a given scaling afresh.
     has_pieces = len(np.unique(kept["part_episode"])) < len(kept)
     is_new = len(np.unique(kept["part"])) > 1 or has_pieces or are_recorded(kept).any() or dataset.measures.is_given
+    # A normalization that the input was told overrules the recipe's here too.
+    made, wanted_mode = request.batches.normalize, dataset.recipe.decisions.get("normalize")
     return CompactManifest(
         format_version=max(
             store.format_version,
@@ -159,7 +162,7 @@ def write_compact(job: Job, engine: Engine, request: Request, batchers: Mapping[
             3 if is_new else 1 + (dataset.is_narrowed or bool(jpeg_sizes)),
         ),
         source=dataset.store.folder.manifest.source,
-        options=request.options.saved(),
+        options=request.options.saved() | ({"normalize": made} if wanted_mode not in (None, made) else {}),
         batches=request.batches,
         store=store,
         sources=list(origins.names),

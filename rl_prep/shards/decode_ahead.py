@@ -9,6 +9,7 @@ import numpy as np
 
 from rl_prep.core.arrays import Array
 from rl_prep.core.progress import track
+from rl_prep.core.ranges import firsts_of, in_chunks
 from rl_prep.disk.camera import Camera
 from rl_prep.disk.folder import ListedFiles
 from rl_prep.disk.manifest import Listing
@@ -40,8 +41,7 @@ def frames_to_decode(dataset: Dataset, makers: Collection[FromSamples]) -> dict[
     used, uses = {name: np.zeros(total, bool) for name in encoded}, dict.fromkeys(encoded, 0)
     with track("Planning", sum(maker.schedule.size for maker in makers), "samples") as advance:
         for maker in makers:
-            for start in range(0, maker.schedule.size, _PLAN_SAMPLES):
-                positions = np.arange(start, min(start + _PLAN_SAMPLES, maker.schedule.size))
+            for positions in in_chunks(range(maker.schedule.size), _PLAN_SAMPLES):
                 for read in maker.plan(0, positions).pictures.values():
                     if read.stream.name in used:
                         rows = read.rows[(read.rows >= 0) & (read.rows < total)]  # a pool's goals lie beyond
@@ -53,7 +53,7 @@ def frames_to_decode(dataset: Dataset, makers: Collection[FromSamples]) -> dict[
         edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
         counts = edges[1::2] - edges[::2]
         if len(counts) and (uses[name] > counts.sum() or "video" in cameras[name].kinds):
-            wanted[name] = frame_runs(edges[::2], np.cumsum(counts) - counts, counts)
+            wanted[name] = frame_runs(edges[::2], firsts_of(counts), counts)
     return wanted
 
 

@@ -77,7 +77,7 @@ def write_card(job: Upload, path: Place) -> None:
     address, top = job.address, replace(job.address, key="")
     if not (address.repo and is_unedited(found := read_small(top / CARD) or b"", address.key)):
         return
-    files = _files(Folder(path), address, PICTURE.encode() in found or read_small(top / PICTURE) is None)
-    if files[CARD] != found:
-        for name, data in files.items():
+    there = {CARD: found, PICTURE: read_small(top / PICTURE)}
+    for name, data in _files(Folder(path), address, PICTURE.encode() in found or there[PICTURE] is None).items():
+        if data != there[name]:
             replace(job.send, address=top).put(name, data)

@@ -19,6 +19,14 @@ def field_rows(manifest: ExportManifest) -> list[tuple[str, str, str, str]]:
     ]
 
 
+def _data_files(manifest: ExportManifest, folder: str) -> dict[str, str]:
+    def path(split: str) -> str:
+        is_lerobot = manifest.layout == "lerobot"
+        return f"{'val/' * (split == 'val')}data/*/*.parquet" if is_lerobot else f"data/{split}-*.parquet"
+
+    return {split: f"{folder}/{path(split)}".lstrip("/") for split in manifest.splits}
+
+
 def usage(manifest: ExportManifest, place: Place) -> str | None:
     """A line that trains on it, or loads it. None where the other program cannot read it there."""
     repo = place.repo if isinstance(place, Address) else None
@@ -26,7 +34,10 @@ def usage(manifest: ExportManifest, place: Place) -> str | None:
         return None
     revision = place.revision if isinstance(place, Address) else None
     if manifest.layout == "parquet":
-        return f"datasets.load_dataset({repo or str(place)!r}{f', revision={revision!r}' * bool(revision)})"
+        # The card at the top of a repository may describe another of its folders.
+        files = _data_files(manifest, place.key) if isinstance(place, Address) and place.key else None
+        given = (f", {name}={value!r}" for name, value in (("revision", revision), ("data_files", files)) if value)
+        return f"datasets.load_dataset({repo or str(place)!r}{''.join(given)})"
     settings = {"repo_id": repo or "local/" + re.sub(r"[^\w.-]+", "-", place.name or "export")}
     if manifest.parents or not isinstance(place, Address):
         settings["root"] = str(place)
@@ -42,11 +53,7 @@ def _entries(manifest: ExportManifest, folder: str) -> Json:
     if manifest.parents:
         return {"tags": ["rl-prep"], "viewer": False}
     is_lerobot = manifest.layout == "lerobot"
-    paths = {
-        split: f"{'val/' * (split == 'val')}data/*/*.parquet" if is_lerobot else f"data/{split}-*.parquet"
-        for split in manifest.splits
-    }
-    files = [{"split": split, "path": f"{folder}/{path}".lstrip("/")} for split, path in paths.items()]
+    files = [{"split": split, "path": path} for split, path in _data_files(manifest, folder).items()]
     tags = {"task_categories": ["robotics"], "tags": ["LeRobot", "rl-prep"]} if is_lerobot else {"tags": ["rl-prep"]}
     return tags | {"configs": [{"config_name": "default", "data_files": files}]}
 

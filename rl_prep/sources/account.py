@@ -59,3 +59,7 @@ def leave_out(kind: Literal["file", "array"], left: Iterable[str], reason: str, 
         new = sorted(new, key=lambda name: not _looks_needed(name, kind))
         grave = _looks_needed(new[0], kind) if warning is None else warning
         (warn if grave else note)(f"Leaving out {listing(new, 4 if kind == 'file' else 40)}: {reason}.")
+
+
+def is_video(name: str) -> bool:
+    return name.lower().endswith(VIDEO_SUFFIXES)

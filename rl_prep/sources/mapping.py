@@ -79,9 +79,9 @@ class Mapping(msgspec.Struct, kw_only=True, omit_defaults=True):
         for key, basis in other.basis.items():
             self.offer({key: other[key]}, basis, other.reasons.get(key, ""))
 
-    def is_stated(self, *keys: str) -> bool:
-        """Whether the user or the format gave any of these entries."""
-        return any(self.basis.get(key) in ("you", "format") for key in keys)
+    def is_stated(self, key: str) -> bool:
+        """Whether the user or the format gave this entry."""
+        return self.basis.get(key) in ("you", "format")
 
 
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Mapping) if field.name not in ("basis", "reasons")}

@@ -15,6 +15,7 @@ from rl_prep.core import names
 from rl_prep.core.arrays import Array
 from rl_prep.core.errors import DataError
 from rl_prep.core.messages import count
+from rl_prep.core.ranges import firsts_of
 from rl_prep.sources.files.arrays import Arrays, LazyArray
 from rl_prep.sources.questions import Answer, Question, first_rows
 from rl_prep.sources.roles import OFFSETS, Roles, usual_roles
@@ -89,7 +90,7 @@ def _refusal(where: str, role: str, name: str, problem: str) -> DataError:
 
 def _claim(role: str, name: str, values: Array, sizes: tuple[int, int], chosen: bool) -> _Claim:
     if role == "episode_lengths":
-        return _Claim(role, name, np.cumsum(values) - values, int(values.sum()))
+        return _Claim(role, name, firsts_of(values), int(values.sum()))
     if len(values) in sizes and np.isin(values, (0, 1)).all():
         starts = np.flatnonzero(values) if role == "episode_starts" else np.flatnonzero(values[:-1]) + 1
         return _Claim(role, name, np.union1d([0], starts), len(values))

@@ -11,7 +11,7 @@ from rl_prep.core.arrays import Array
 from rl_prep.core.errors import OptionError
 from rl_prep.core.ids import among, id_ranges, parse_ids
 from rl_prep.core.messages import shell_word
-from rl_prep.core.options import RunOptions, StrPath, as_path, choice, option
+from rl_prep.core.options import RunOptions, StrPath, as_path, choice, flag_of, option
 from rl_prep.sources.files.text_options import TextOptions
 from rl_prep.sources.mapping import Entries, checked_entry, read_mapping, roles_as_entries
 from rl_prep.sources.roles import ROLES, Roles, find_column
@@ -73,7 +73,7 @@ def as_flags(values: Mapping[str, Any]) -> list[str]:
     """Options, or entries of a mapping, as the words of a command."""
     words = []
     for key, value in values.items():
-        flag, items = f"--{key.replace('_', '-')}", list(value) if isinstance(value, tuple | list) else [value]
+        flag, items = flag_of(key), list(value) if isinstance(value, tuple | list) else [value]
         if key in ("column", "set"):
             words += as_flags(roles_as_entries(value) if key == "column" else value)
         elif key.startswith("columns."):

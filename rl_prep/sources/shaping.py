@@ -28,6 +28,10 @@ class Shaped:
     environments: int = 1  # whose rows take turns
     unfit: dict[str, int] = field(default_factory=dict)  # the lengths of the other arrays
 
+    @property
+    def lasts(self) -> Array:
+        return np.append(self.starts[1:] - 1, self.rows - 1)
+
 
 def _lengths(lengths: dict[str, int], roles: Roles) -> tuple[int, int]:
     """How many observations and how many actions there are."""
@@ -37,9 +41,13 @@ def _lengths(lengths: dict[str, int], roles: Roles) -> tuple[int, int]:
     return rows, next(acting, rows - (rows - 1 in lengths.values() and rows > 1))
 
 
+def _widths(steps: Steps) -> dict[str, int]:
+    return {name: shape[1] for name, array in steps.arrays.items() if len(shape := array[:1].shape) > 1}
+
+
 def _by_episode_axis(steps: Steps, roles: Roles) -> Steps:
     """Arrays [episodes, T or T + 1, ...] end to end. Any other has a value for each episode."""
-    widths = {name: shape[1] for name, array in steps.arrays.items() if len(shape := array[:1].shape) > 1}
+    widths = _widths(steps)
     rows, acted = _lengths(widths, roles)
     flat = {name: Flattened(steps.arrays[name], width) for name, width in widths.items() if width in (rows, acted)}
     episodes = max((len(steps.arrays[name]) for name in flat), default=0)
@@ -48,7 +56,7 @@ def _by_episode_axis(steps: Steps, roles: Roles) -> Steps:
 
 
 def _by_environment_axis(steps: Steps, roles: Roles) -> tuple[Steps, int]:
-    widths = {name: shape[1] for name, array in steps.arrays.items() if len(shape := array[:1].shape) > 1}
+    widths = _widths(steps)
     width = _lengths(widths, roles)[0]
     flat = {name: Flattened(steps.arrays[name], width) for name in widths if widths[name] == width}
     return replace(steps, arrays={**steps.arrays, **flat}), max(width, 1)
@@ -98,7 +106,7 @@ def with_rewards_moved_up(found: Shaped, reward: str, where: str) -> Shaped:
             "own, or say --set reward_row=own."
         )
     arrays = found.arrays | {reward: np.delete(rewards, found.starts, 0)}
-    return replace(found, arrays=arrays, fillers=np.append(found.starts[1:], found.rows) - 1)
+    return replace(found, arrays=arrays, fillers=found.lasts)
 
 
 def rows_of(found: Shaped, names: Collection[str], span: slice, flags: Collection[str]) -> dict[str, Array]:
@@ -117,6 +125,6 @@ def rows_of(found: Shaped, names: Collection[str], span: slice, flags: Collectio
         elif name in found.values:
             columns[name] = found.values[name][found.starts.searchsorted(rows, side="right") - 1]
             if name in flags:
-                lasts = np.append(found.starts[1:], found.rows) - 1
+                lasts = found.lasts
                 columns[name][~np.isin(rows, lasts - np.isin(lasts, found.fillers))] = 0
     return columns

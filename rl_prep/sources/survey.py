@@ -76,11 +76,10 @@ def _late_rewards(found: Shaped, roles: Roles, offsets: Iterable[str]) -> bool:
         return False
     if np.isnan(rewards[found.starts]).all():
         return True
-    lasts = np.append(found.starts[1:], found.rows) - 1
     if not {"ep_len", "ep_offset"} <= set(offsets) or action is None or len(action) != found.rows:
         return False
     return bool(rewards.any()) and not any(
-        np.nan_to_num(own).any() for own in (rewards[found.starts], action[:][lasts])
+        np.nan_to_num(own).any() for own in (rewards[found.starts], action[:][found.lasts])
     )
 
 
@@ -97,7 +96,7 @@ class Survey:
         self.videos: list[str] = list(source.filmed)
         self.once: set[str] = set()  # those of `rows` that have one value an episode
         self.has_last = False  # whether the observations have a row more than the actions
-        self.is_file = self.opens = False  # as in `Steps`
+        self.is_file = False  # as in `Steps`
         self.offsets: tuple[str, ...] = ()
         self.mapping = Mapping()  # what the arrays' shapes and lengths show
         self.questions: list[Question] = []
@@ -172,7 +171,7 @@ class Survey:
         if not found.rows or not (heads or clips):
             return
         if not self.file:
-            self.file, self.is_file, self.opens = steps.part.file, steps.is_file, steps.opens
+            self.file, self.is_file = steps.part.file, steps.is_file
             if self.offsets and _late_rewards(found, roles, self.offsets):
                 self.mapping.offer({"reward_row": "next"}, "data", "each episode's first reward is a filler")
         for role, stating in steps.bounds.roles.items() if steps.bounds else ():  # each file may have its own spelling

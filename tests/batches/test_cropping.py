@@ -110,6 +110,8 @@ def test_fit_is_pillows(size, doom, tmp_path):
         ({"crop": 8, "resize": 6}, "which are 6x6"),
         ({"crop": "wide"}, "`crop` is height by width"),
         ({"shift": 9}, "out of sight"),
+        ({"crop": True}, "height by width"),
+        ({"resize": True}, "height by width"),
         ({"fit": "pad"}, "Give `resize` too"),
         ({"draw_per": "frame"}, "one of sample, key"),
     ],

@@ -8,7 +8,7 @@ import pytest
 import torch
 from episodes import run
 
-from rl_prep import EpisodeDataset, Loader, RlPrepError, Windows, build, shard
+from rl_prep import EpisodeDataset, Loader, RlPrepError, Windows, build, fetch, shard
 from rl_prep.core.messages import shell_word
 
 
@@ -57,6 +57,11 @@ def test_a_tilde_is_the_home_folder(store, home):
     run("inspect", "~/d")
     run("verify", "~/d")
     assert sorted(os.listdir(home)) == ["a", "b", "c", "d", "e.png"] and not os.listdir()
+
+
+def test_a_dot_keeps_a_sources_tilde_from_being_a_home_folder(home):
+    np.savez("~steps.npz", observations=np.arange(8.0).reshape(4, 2), actions=np.ones((3, 1)))
+    assert len(EpisodeDataset(fetch("./~steps.npz", "store"), Windows(context=0))) == 4
 
 
 @pytest.mark.parametrize("value", [np.zeros((3, 2)), ["a", "b"], None])

@@ -7,6 +7,7 @@ import resource
 import shlex
 import signal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -172,6 +173,17 @@ def test_the_alignment_says_which_action_earned_a_reward(format, alignment, valu
     options = {"name": "r", "table": rewards_table(tmp_path, values), "role": "reward", "alignment": alignment}
     out = rl_prep.derive(one_episode(format, tmp_path), tmp_path / "out", **options)
     assert everything(out, Transitions())["rewards"].tolist() == [2, 3, 4]
+
+
+def test_the_suggested_command_keeps_a_size_for_each_camera(tmp_path):
+    episode = {"front": np.zeros((4, 8, 8, 3), np.uint8), "action": [1.0, 2, 3]}
+    (tmp_path / "f.py").write_text("def reward(batch):\n    return batch['observations'][:, 0]\n")
+    flags = "--name", "r", "--role", "reward", "--obs", "action", "--obs", "front", "--resize", "front=4x6"
+    store = rl_prep.fetch([episode], tmp_path / "store")
+    said = run("derive", store, "-o", tmp_path / "out", "--function", f"{tmp_path}/f.py:reward", *flags, code=1)
+    (command,) = (line for line in said.output.splitlines() if line.endswith(" --alignment from"))
+    run(*shlex.split(command)[1:])
+    assert everything(tmp_path / "out", Transitions())["rewards"].tolist() == [1, 2, 3]
 
 
 def test_rewards_beside_the_next_action_are_asked_about(tmp_path):

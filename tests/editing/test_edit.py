@@ -100,6 +100,21 @@ def test_selected_parts_get_their_roles(arm, tmp_path):
     assert list(report["cameras"]) == ["top"] and "latent" not in report["columns"]
 
 
+def test_a_selected_reward_that_the_frames_show_goes_to_the_action_before(make, tmp_path):
+    store = edit(make(A | {"success": [0.0, 0, 0, 1]}), tmp_path / "out", select={"reward": "success"})
+    assert everything(store, Transitions())["rewards"].tolist() == [0, 0, 1]
+
+
+def test_a_column_that_is_called_state_is_selected_before_the_main_state(make, tmp_path):
+    store = make(A | {"observations": [1.0, 2, 3, 4]}, column={"state": "observations"})
+    assert everything(edit(store, tmp_path / "out", select={"x": "state"}), Windows(0, keep="x"))["x"][0] == 10
+
+
+def test_selected_integer_actions_are_counted(make, tmp_path):
+    store = edit(make(A | {"action": [[0, 4, 9]] * 3}), tmp_path / "out", select={"action": "action[0:2]"})
+    assert Loader(store).dataset.num_actions == 5
+
+
 def test_the_names_of_modality_json_select(tmp_path):
     source = write_lerobot(tmp_path / "source", make_episodes())
     parts = {"state": {"who": {"start": 0, "end": 1}, "when": {"start": 1, "end": 2}}}

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 
 import datasets
 import numpy as np
@@ -91,6 +92,7 @@ def test_names_that_a_reader_would_mistake_get_a_prefix(tmp_path):
     [
         ({"fps": None}, {}, "no rate. State it, as with --fps 30"),
         ({"fps": 12.5}, {}, "add --fps 12"),
+        ({}, {"fps": 30}, "only states a rate. Leave it out"),
         ({}, {"fps": 5}, "rl-prep edit --fps 5"),
         ({}, {"format": None}, "--format lerobot or --format parquet"),
         ({}, {"format": "parquet", "link": True}, "--link is for --format lerobot"),
@@ -141,6 +143,8 @@ def test_two_rates_are_refused(arm, tmp_path):
     mix = merge([arm, robot(tmp_path / "fast", seed=1, fps=50)], tmp_path / "mix", mix_rates=True)
     with refused(RlPrepError, "10, 50 steps a second"):
         export(mix, tmp_path / "out", format="lerobot", fps=10)
+    with pytest.raises(RlPrepError, match="LeRobot takes one rate"):
+        export(edit(mix, tmp_path / "edited", cut="0:1:2"), tmp_path / "out", format="lerobot", fps=10)
 
 
 def test_what_others_wrote_into_an_export_is_kept(arm, tmp_path):
@@ -185,6 +189,14 @@ def test_a_pushed_table_keeps_an_edited_card_and_is_fetched_as_episodes(arm, hub
         assert len(EpisodeDataset(fetch(push(out, address), tmp_path / f"{number}", split="val"), Windows(0))) == 4
     assert hub.files("lab/arm")["README.md"].decode() == card and "v3.0" not in hub.repos["lab/arm"]
     assert datasets.load_dataset(str(out), cache_dir=tmp_path / "cache")["val"][3]["action"] is None
+
+
+def test_the_line_for_a_table_in_a_repositorys_folder_loads_that_folder(arm, hub, tmp_path):
+    for id in (0, 1):
+        out = export(arm, tmp_path / "lab/arm" / f"part-{id}", format="parquet", episodes=id)
+        printed = run("push", out, f"hf://datasets/lab/arm/part-{id}").output
+    line = re.search(r"datasets.load_dataset\(.*\)", printed)[0].replace("'lab/arm'", repr(str(tmp_path / "lab/arm")))
+    assert set(eval(f"{line[:-1]}, cache_dir=tmp_path / 'cache')")["train"]["episode_index"]) == {1}
 
 
 @pytest.fixture(scope="module")

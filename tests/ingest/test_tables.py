@@ -123,6 +123,7 @@ TEXTS = {
     "sep.csv": f"sep=;\n{as_csv(delimiter=';')}".encode(),
     "numpy.csv": as_csv(changed(state=lambda row: str(np.array(row["state"])))).encode(),
     "packed.csv.gz": gzip.compress(as_csv().encode()),
+    "PACKED.CSV.GZ": gzip.compress(as_csv().encode()),
     "plain.jsonl": JSONL.encode(),
     "bom.jsonl": JSONL.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
     "strings.jsonl": "".join(

@@ -103,7 +103,7 @@ def test_two_nodes_give_the_local_bytes_although_a_worker_is_killed(cluster, buc
         "store": ["fetch", write_gamengen(tmp_path / "source", make_episodes())],
         "derived": ["derive", store, "--name", "z", "--function", f"{tmp_path}/dying.py:brightest", "--batch-size", 1],
         "ready": ["shard", tmp_path / "ray-store", "--resize", 24, "--batch-size", 2, "--shard-size", "400kB"],
-        "compact": ["shard", tmp_path / "ray-store", "--compact", "--resize", 8],
+        "compact": ["shard", tmp_path / "ray-store", "--compact", "--resize", "frame=8"],
         "lerobot": ["export", tmp_path / "ray-store", "--format", "lerobot", "--fps", 5, "--exclude", 1],
         "parquet": ["export", tmp_path / "ray-store", "--format", "parquet"],
     }

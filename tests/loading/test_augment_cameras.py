@@ -6,7 +6,20 @@ import pytest
 import torch
 from episodes import as_lists, refused
 
-from rl_prep import Chunks, EpisodeDataset, Loader, RlPrepError, Transitions, Windows, color_jitter, drop_camera, fetch
+from rl_prep import (
+    Chunks,
+    EpisodeDataset,
+    Goals,
+    Loader,
+    RlPrepError,
+    Transitions,
+    Windows,
+    build,
+    color_jitter,
+    drop_camera,
+    fetch,
+    shard,
+)
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
 
@@ -89,3 +102,29 @@ def test_both_resume_exactly(still):
     next(islice(running, 3, None))
     second.load_state_dict(first.state_dict())
     assert as_lists(islice(second, 5)) == as_lists(islice(running, 5))
+
+
+def test_three_stacked_grey_frames_are_not_taken_for_colours(tmp_path):
+    frames = np.random.default_rng(0).integers(60, 180, (41, 8, 8, 1), np.uint8)
+    store = fetch([{"image": frames, "action": np.arange(40.0)}], tmp_path / "store")
+    ready = shard(build(store, tmp_path / "set", Transitions(stack=3)), tmp_path / "ready")
+    for data in (tmp_path / "set", ready):
+        batch = next(iter(Loader(data, transform=color_jitter)))
+        torch.testing.assert_close(batch["observations"][:, 1:], batch["next_observations"][:, :2])
+
+
+def test_a_goal_goes_with_its_own_camera(still):
+    recipe = Goals(obs=["front", "wrist"], goal_obs="wrist")
+    plain, batch = batches(still, recipe, color_jitter)
+    torch.testing.assert_close(batch["goals"], batch["observations.wrist"])
+    _, batch = batches(still, recipe, partial(drop_camera, p=0.5))
+    assert {key for key in batch if "valid" in key} == {"camera_valid.front", "camera_valid.wrist"}
+    assert torch.equal(batch["goals"].flatten(1).amax(1) > -1, batch["camera_valid.wrist"])
+    with pytest.raises(RlPrepError, match="cannot tell which camera 'goals' shows"):
+        color_jitter(plain)
+
+
+def test_jitter_takes_frames_that_a_transform_has_cropped(still):
+    cropped = EpisodeDataset(still, Windows(1, obs="front"))[:4]["pixel_values"][..., 2:-2, 2:-2]
+    made = [color_jitter({"pixel_values": own}, torch.Generator().manual_seed(0)) for own in (cropped, cropped.clone())]
+    assert torch.equal(made[0]["pixel_values"], made[1]["pixel_values"])

@@ -160,6 +160,8 @@ def test_lerobot_pixels_run_from_0_to_1_unless_told(tasks, tmp_path):
     for source in (dataset, compact, ready):
         torch.testing.assert_close(next(iter(Loader(source, shuffle=False)))["frame"][:4], unit)
     torch.testing.assert_close(EpisodeDataset(dataset, normalize="symmetric")[:4]["frame"], 2 * unit - 1)
+    told = shard(dataset, tmp_path / "told", compact=True, normalize="symmetric")
+    torch.testing.assert_close(EpisodeDataset(shard(told, tmp_path / "again", compact=True))[:4]["frame"], 2 * unit - 1)
 
 
 def test_tasks_are_lists_of_strings_everywhere(tasks, tmp_path):

@@ -398,3 +398,16 @@ def test_a_grown_store_and_its_compact_shards_are_the_same_data(tmp_path):
         next(batches := iter(one))
         other.load_state_dict(one.state_dict())
         assert as_lists(batches) == as_lists(other)
+
+
+def test_a_share_outlasts_its_task_among_the_recent_episodes(tmp_path):
+    def add(task):
+        writer.add({"state": np.arange(5.0), "action": np.ones(4), "task": task})
+
+    with rl_prep.Writer(store := tmp_path / "store") as writer:
+        add("a"), add("b")
+        loader = Loader(store, sample_by="task", shares={"a": 1, "b": 1}, recent=10)
+        add("b"), loader.refresh()
+    assert episodes_in(list(loader)) == [1, 2]
+    with pytest.raises(RlPrepError, match="No sample has 'c'"):
+        Loader(store, sample_by="task", shares={"c": 1, "b": 1}, recent=10)

@@ -279,3 +279,10 @@ def test_a_writer_that_is_killed_while_another_process_reads(tmp_path):
             if acknowledged:
                 assert whole_episodes(store) >= max(acknowledged, seen)
     assert acknowledged >= 10 and rl_prep.verify(store)
+
+
+def test_whole_numbers_among_float_actions_are_not_counted(tmp_path):
+    with Writer(tmp_path / "store") as writer:
+        writer.add({"state": np.zeros((3, 2)), "action": np.ones((2, 2))})
+        writer.add({"state": np.ones((3, 2)), "action": [[0, 1], [1, 0]]})
+    assert EpisodeDataset(tmp_path / "store").num_actions is None

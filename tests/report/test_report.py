@@ -231,3 +231,15 @@ def test_every_recipes_sheet_shows_its_samples_pixels(recipe, keys, ready_made, 
     tiles, each = tiles_of(tmp_path / "sheet.png"), len(samples[0])
     shown = [tiles[start : start + each] for start in range(0, len(tiles), each)]
     assert sorted(shown) == sorted(samples)
+
+
+def test_a_column_of_nothing_but_nan_is_not_called_constant(tmp_path):
+    episode = {"state": np.arange(9.0), "action": np.arange(8.0), "force": np.full(9, np.nan)}
+    assert [own["kind"] for own in inspect(fetch([episode], tmp_path / "store"))["findings"]] == ["nan"]
+
+
+def test_ready_made_shards_play_a_held_out_episode_and_say_where_they_stop(store, tmp_path, monkeypatch, said):
+    monkeypatch.setattr("rl_prep.report.shown._MOST_SAVED_STEPS", 1)
+    played = open_samples(shard(store, tmp_path / "ready", val_episodes=1)).episode("train", 1)
+    assert [(own["episode"], own["step"]) for own in played.samples] == [(1, 0)]
+    assert "only the first 1 step" in said()

@@ -62,6 +62,8 @@ def test_other_components_are_refused_until_they_are_renamed(tmp_path):
     b = table_store(tmp_path, "b", "throttle,steer", steer=[0.0, 1, 0], throttle=[1.0, 1, 0])
     with pytest.raises(RlPrepError, match=r"components differ.*a has steer, gas.*b has throttle, steer"):
         merge([a, b], tmp_path / "merged")
+    with pytest.raises(RlPrepError, match="`rename` cannot be"):
+        merge([a, b], tmp_path / "merged", rename=[("throttle", "gas")])
     assert named_actions(merge([a, b], tmp_path / "merged", rename={"throttle": "gas"})) == named_actions(a) * 2
 
 

@@ -214,6 +214,14 @@ def test_a_card_is_kept_up_to_date_until_someone_edits_it(hub, store, tmp_path):
         assert f"[B, {min(context, 2) + 1}, 3, 16, 32]" in hub.files("lab/set")["README.md"].decode()
 
 
+def test_the_picture_follows_the_frames_although_the_card_stays_the_same(hub, store):
+    pictures = []
+    for seed in (0, 1):
+        shard(store, HUB, context=1, seed=seed, overwrite=True)
+        pictures.append(hub.files("lab/set")["rl-prep-preview.png"])
+    assert pictures[0] != pictures[1]
+
+
 def test_files_are_committed_in_batches_and_an_answer_may_be_lost(hub, shards, monkeypatch):
     monkeypatch.setattr(upload, "COMMIT_FILES", 8)
     push(shards[0], HUB)

@@ -44,12 +44,12 @@ def unwrap(column: pa.Array) -> pa.Array:
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) and not _is_text(column.type) else column
 
 
-def leaves(name: str, column: pa.Array, separator: str = ".") -> Iterator[tuple[str, pa.Array]]:
+def leaves(name: str, column: pa.Array) -> Iterator[tuple[str, pa.Array]]:
     """A struct's fields as columns of their own. An Image struct stays whole."""
     column = unwrap(column)
     if pa.types.is_struct(column.type) and not _is_image(column.type):
         for field, child in zip(column.type, column.flatten(), strict=True):
-            yield from leaves(f"{name}{separator}{field.name}", child, separator)
+            yield from leaves(f"{name}.{field.name}", child)
     else:
         yield name, column
 

@@ -41,9 +41,9 @@ def _decoding(name: str) -> Iterator[None]:
         raise _unknown(name, f"cannot be decoded ({error})") from None
 
 
-def decode(data: bytes, name: str, encoding: str | None = None) -> str:
+def decode(data: bytes, name: str) -> str:
     with _decoding(name):
-        return data.decode(encoding or _encoding(data, name)).lstrip("\ufeff")
+        return data.decode(_encoding(data, name)).lstrip("\ufeff")
 
 
 class TextFile:
@@ -51,7 +51,8 @@ class TextFile:
 
     def __init__(self, path: Path, name: str, encoding: str | None) -> None:
         self._path, self.name, self._stored = path, name, path.stat().st_size
-        self.is_one_piece = self._stored < 3 * BATCH_BYTES and path.suffix not in _PACKINGS
+        self._packing = _PACKINGS.get(path.suffix.lower())
+        self.is_one_piece = self._stored < 3 * BATCH_BYTES and not self._packing
         self._content = path.read_bytes() if self.is_one_piece else None
         evidence = self._scan()
         self.encoding = encoding or _encoding(evidence, name)
@@ -62,8 +63,7 @@ class TextFile:
         if self._content is not None:
             yield self._content
             return
-        packing = _PACKINGS.get(self._path.suffix)
-        with pa.input_stream(pa.OSFile(os.fsencode(self._path)), packing) as stream:  # the name need not be UTF-8
+        with pa.input_stream(pa.OSFile(os.fsencode(self._path)), self._packing) as stream:  # the name need not be UTF-8
             yield from iter(lambda: stream.read(BATCH_BYTES), b"")
 
     def _scan(self) -> bytes:

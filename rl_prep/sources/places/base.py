@@ -109,12 +109,12 @@ class Files(ABC):
         self.get([name])
         return self.root.video(name)
 
-    def text(self, name: str, encoding: str | None = None) -> str:
+    def text(self, name: str) -> str:
         if self.sizes.get(name, 0) > MOST_JSON_BYTES:
             raise DataError(f"{name} is beyond the limit of 1 GiB for metadata. Check that it is the right file.")
         path = self.path(name)
         with reading(name):
-            return decode(path.read_bytes(), name, encoding)
+            return decode(path.read_bytes(), name)
 
     def json(self, name: str) -> Any:
         text = self.text(name)

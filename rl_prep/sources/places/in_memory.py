@@ -13,6 +13,7 @@ import numpy as np
 from rl_prep.core.arrays import Array
 from rl_prep.core.errors import DataError, OptionError
 from rl_prep.core.messages import listing
+from rl_prep.disk.system import nearest_existing
 
 OWN_FOLDER = "episodes from Python"
 
@@ -95,6 +96,6 @@ def on_disk(source: Any, split: str | None, near: Path) -> Iterator[Path]:
             "The source must be a path, a Hub id, a datasets.Dataset or an iterable of dicts of arrays, not a "
             f"{type(source).__name__}. Put a single episode in a list."
         )
-    near = next(folder for folder in (near, *near.parents) if folder.is_dir())
+    near = nearest_existing(near)
     with tempfile.TemporaryDirectory(prefix=".rl-prep-input-", dir=near) as folder:
         yield (_write_dataset if hasattr(source, "with_format") else _write_episodes)(source, Path(folder))

@@ -10,24 +10,17 @@ from rl_prep.core.errors import DataError, NoRoom
 from rl_prep.core.messages import size_text
 from rl_prep.core.progress import track
 from rl_prep.disk.manifest import MANIFEST, Linked, LinkedFile, is_export, is_manifest
+from rl_prep.disk.system import nearest_existing
 from rl_prep.jobs.engine import Threads
 from rl_prep.remote.address import Address
 from rl_prep.remote.service import Stat
-from rl_prep.sources.account import VIDEO_SUFFIXES
+from rl_prep.sources.account import is_video
 from rl_prep.sources.options import FetchOptions
 from rl_prep.sources.places.base import Files
 from rl_prep.sources.places.root import Root
 
 _DOWNLOADS = 8
 _TEXT = (".csv", ".tsv", ".txt", ".json", ".jsonl")
-
-
-def _existing(path: Path) -> Path:
-    return next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists())
-
-
-def _is_video(name: str) -> bool:
-    return name.lower().endswith(VIDEO_SUFFIXES)
 
 
 class RemoteSource(Files):
@@ -45,7 +38,7 @@ class RemoteSource(Files):
     ) -> None:
         """`stats` has all that lies below the address, and `names` are those of them that the user chose."""
         self.address, self._stats, self._options, self._out = address, stats, options, out
-        left = {name: stat for name, stat in stats.items() if options.link and _is_video(name)}
+        left = {name: stat for name, stat in stats.items() if options.link and is_video(name)}
         self.root = Root(folder, address, left)
         super().__init__({name: stats[name].size for name in names})
 
@@ -64,7 +57,7 @@ class RemoteSource(Files):
         return name in self._stats
 
     def shares_with(self, out: Path) -> bool:
-        return _existing(self.root.folder).stat().st_dev == _existing(out).stat().st_dev
+        return nearest_existing(self.root.folder).stat().st_dev == nearest_existing(out).stat().st_dev
 
     def link(self, names: dict[str, str], out: Path) -> Linked:
         return Linked(
@@ -74,7 +67,7 @@ class RemoteSource(Files):
     def _in_store(self, name: str, shares: bool) -> bool:
         """Whether the store is sure to take about the file's size. Text shrinks, and a choice may keep little."""
         options = self._options
-        if _is_video(name):
+        if is_video(name):
             return not (shares or options.link)
         return not (options.selects or options.camera or options.column or name.lower().endswith(_TEXT))
 
@@ -84,16 +77,16 @@ class RemoteSource(Files):
         }
         if not (absent := sum(size for name, size in wanted.items() if not (self.root.folder / name).exists())):
             return
-        disks = {_existing(self.root.folder): absent}
+        disks = {nearest_existing(self.root.folder): absent}
         if self._out:
             shares = self.shares_with(self._out)
-            disk = _existing(self.root.folder if shares else self._out)
+            disk = nearest_existing(self.root.folder if shares else self._out)
             disks[disk] = disks.get(disk, 0) + sum(
                 size for name, size in wanted.items() if self._in_store(name, shares)
             )
         for disk, needed in disks.items():
             if needed > (free := shutil.disk_usage(disk).free):
-                link = "--link, which leaves the videos where they are, " * any(map(_is_video, wanted))
+                link = "--link, which leaves the videos where they are, " * any(map(is_video, wanted))
                 raise NoRoom(
                     f"The files and the store would not fit: they need {size_text(needed)} on the disk of {disk}, "
                     f"which has {size_text(free)} free. Use {link}--max-episodes or --camera, or {self._more_room}."

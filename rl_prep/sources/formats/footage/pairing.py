@@ -10,7 +10,7 @@ import numpy as np
 
 from rl_prep.core.errors import DataError, OptionError
 from rl_prep.core.messages import listing, natural, near_matches
-from rl_prep.sources.account import VIDEO_SUFFIXES, leave_out
+from rl_prep.sources.account import is_video, leave_out
 from rl_prep.sources.episodes import own_number, without_suffix
 from rl_prep.sources.files.errors import examined, reading
 from rl_prep.sources.files.frames import is_camera
@@ -36,10 +36,6 @@ from rl_prep.sources.places.splits import select_split
 
 _NAMES_SPLIT = re.compile(r"(?<![a-z])(train|val|dev|test|eval)")
 _MOST_LOOKS = 8  # at tables of different kinds
-
-
-def is_video(name: str) -> bool:
-    return name.lower().endswith(VIDEO_SUFFIXES)
 
 
 def _families(files: Sequence[str]) -> list[tuple[str, ...]]:

@@ -9,13 +9,13 @@ from rl_prep.core.errors import DataError
 from rl_prep.core.messages import count, listing, shell_word
 from rl_prep.core.progress import note, warn
 from rl_prep.disk.images import SUFFIXES
-from rl_prep.sources.account import leave_out
+from rl_prep.sources.account import is_video, leave_out
 from rl_prep.sources.episodes import Part, Source, ids_of, without_suffix
 from rl_prep.sources.files.kinds import TABLE_KINDS
 from rl_prep.sources.formats.contents import Contents
 from rl_prep.sources.formats.footage.inference import Templates
 from rl_prep.sources.formats.footage.joining import Recording, Recordings
-from rl_prep.sources.formats.footage.pairing import Footage, is_video
+from rl_prep.sources.formats.footage.pairing import Footage
 from rl_prep.sources.formats.footage.sheets import (
     ARRAY_SUFFIXES,
     Sheet,

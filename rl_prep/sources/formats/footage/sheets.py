@@ -10,7 +10,7 @@ import numpy as np
 
 from rl_prep.core import names
 from rl_prep.core.messages import natural
-from rl_prep.sources.account import VIDEO_SUFFIXES
+from rl_prep.sources.account import is_video
 from rl_prep.sources.episodes import without_suffix
 from rl_prep.sources.files.arrays import Unread, open_arrays
 from rl_prep.sources.files.errors import reading
@@ -45,7 +45,7 @@ class Sheet:
 def _paths(value: Any) -> list[str]:
     if isinstance(value, dict | list):
         return [path for item in (value.values() if isinstance(value, dict) else value) for path in _paths(item)]
-    return [value.strip()] if isinstance(value, str) and value.strip().lower().endswith(VIDEO_SUFFIXES) else []
+    return [value.strip()] if isinstance(value, str) and is_video(value.strip()) else []
 
 
 def path_columns(columns: Columns) -> list[str]:
