@@ -225,6 +225,11 @@ def parse_sizes(value: Any) -> Sizes:
     return sizes[""] if [*sizes] == [""] else sizes
 
 
+def resize_option() -> Any:
+    help = "Height by width, such as 240x320, or 64 for a square. CAMERA=HxW is for one camera."
+    return option(None, help, list, parse=parse_sizes, metavar="HxW")
+
+
 def parse_named(value: Any) -> dict[str, str]:
     """From a dict, or from one or several NAME=VALUE."""
     texts = [value] if isinstance(value, str) else value

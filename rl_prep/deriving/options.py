@@ -16,8 +16,8 @@ from rl_prep.core.options import (
     dtype_name,
     flag_of,
     option,
-    parse_sizes,
     parse_table,
+    resize_option,
 )
 from rl_prep.sources.options import FetchOptions
 
@@ -69,13 +69,7 @@ class DeriveOptions(RunOptions):
     )
     obs: Sequence[str] = option((), "A camera or column to pass in. Default: every camera, else the main state.")
     context: int = option(0, "Earlier frames to pass in with each row's own.", low=0)
-    resize: Resize | None = option(
-        None,
-        "Height by width of the frames that go in. CAMERA=HxW is for one camera.",
-        list,
-        parse=parse_sizes,
-        metavar="HxW",
-    )
+    resize: Resize | None = resize_option()
     fit: str | None = option(None, "How --resize treats another aspect ratio. Default: stretch.", choices=FITS)
     normalize: str | None = option(
         None, "The range of a function's pixels. Default: symmetric, -1 to 1.", choices=NORMALIZATIONS

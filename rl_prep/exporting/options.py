@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rl_prep.core.errors import OptionError
-from rl_prep.core.options import FITS, Resize, RunOptions, option, parse_sizes
+from rl_prep.core.options import FITS, Resize, RunOptions, option, resize_option
 from rl_prep.sets.choice import Choice
 
 
@@ -17,13 +17,7 @@ class ExportOptions(RunOptions, Choice):
         "How frames are kept. png loses nothing. Default: video for LeRobot, and png for Parquet.",
         choices=("video", "png", "jpeg"),
     )
-    resize: Resize | None = option(
-        None,
-        "Height by width, such as 240x320, or 64 for a square. CAMERA=HxW is for one camera.",
-        list,
-        parse=parse_sizes,
-        metavar="HxW",
-    )
+    resize: Resize | None = resize_option()
     fit: str | None = option(None, "How --resize treats another aspect ratio. Default: stretch.", choices=FITS)
 
     def __post_init__(self) -> None:

@@ -15,7 +15,7 @@ from rl_prep.core.options import (
     option,
     parse_bytes,
     parse_crop,
-    parse_sizes,
+    resize_option,
 )
 from rl_prep.sets.split import Holdout
 
@@ -24,13 +24,7 @@ from rl_prep.sets.split import Holdout
 class ShardOptions(RunOptions, Holdout):
     compact: bool = option(False, "Keep each frame once, as uint8, for rl_prep.Loader, instead of finished batches.")
     batch_size: int | None = option(None, "Samples in a batch. Default: 32.", int, low=1)
-    resize: Resize | None = option(
-        None,
-        "Height by width, such as 240x320, or 64 for a square. CAMERA=HxW is for one camera.",
-        list,
-        parse=parse_sizes,
-        metavar="HxW",
-    )
+    resize: Resize | None = resize_option()
     fit: str | None = option(None, "How --resize treats another aspect ratio. Default: stretch.", choices=FITS, since=2)
     crop: int | str | Sequence[int] | None = option(
         None,

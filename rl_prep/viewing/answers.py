@@ -60,11 +60,14 @@ class Samples:
         about = {"name": self._folder.path.name, "path": str(self._folder.path), "kind": manifest.title}
         if self._dataset:
             recipe, splits, batches = self._dataset.recipe.name, self._dataset.splits, self._dataset.batches
+            has_frames = bool(self._dataset.set.cameras)
         else:
             assert isinstance(manifest, ReadyMadeManifest)
             recipe, splits, batches = manifest.selection.recipe, list(manifest.shards), manifest.batches
+            has_frames = bool(manifest.frame_keys)
         scores = score_columns(self._dataset) if self._dataset else []
-        return about | {"recipe": recipe, "splits": splits, "normalize": batches.normalize, "scores": scores}
+        normalize = batches.normalize if has_frames else None
+        return about | {"recipe": recipe, "splits": splits, "normalize": normalize, "scores": scores}
 
     def _samples(self, request: Request) -> Response:
         asked, seed = request.query_params, _whole(request, "seed")

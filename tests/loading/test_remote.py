@@ -116,7 +116,8 @@ def test_merged_and_derived_stores(order, by_ranges, store, buckets, tmp_path, m
     assert rl_prep.verify(url) == rl_prep.verify(data)
 
 
-OLD = [path.parent for path in sorted(ROOT.glob("tests/format_v*/**/manifest.json"))]
+STORED = [path.parent for path in sorted(ROOT.glob("tests/format_v*/**/manifest.json"))]
+OLD = [folder for folder in STORED if read_manifest(folder).kind != "export"]  # no Loader takes an export
 
 
 @pytest.mark.parametrize("folder", OLD, ids=lambda path: path.relative_to(ROOT / "tests").as_posix())
