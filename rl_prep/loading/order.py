@@ -220,7 +220,7 @@ class Order:
             return self._groups.draw(draws)
         if self._counts is not None:
             episodes = draws.below(len(self._counts), "episode")
-            starts: Array = firsts_of(self._counts)
+            starts = firsts_of(self._counts)
             chosen: Array = starts[episodes] + draws.below(self._counts[episodes], "row")
             return chosen
         if not self.shuffle:
