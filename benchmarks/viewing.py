@@ -52,8 +52,9 @@ def _playing(browser, store):
         print("\n| Pass | Steps/s | Share drawn | Server, MiB | Browser, MiB |\n|---|--:|--:|--:|--:|")
         for number in range(PASSES):
             page.goto(f"{url}#/episode/{number % 2}")
-            page.wait_for_selector(f'h2:text-is("Episode {number % 2}")')
-            page.wait_for_selector('main[data-exact="true"]')
+            # wait_for_selector would return a handle, which keeps the old episode's elements in memory.
+            page.locator(f'h2:text-is("Episode {number % 2}")').wait_for()
+            page.locator('main[data-exact="true"]').wait_for()
             last = int(page.locator(".timeline").get_attribute("aria-valuemax"))
             seconds, drawn = page.evaluate(PLAY, last)
             own = [child for child in psutil.Process().children(recursive=True) if "chrom" in child.name()]
