@@ -37,7 +37,8 @@ VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.m
 CHUNK_FILES = 1000
 
 # A key frame every 2 is LeRobot's own choice, since it reads frames at random.
-_COLOUR = {"g": "2", "bf": "0", "crf": "18", "preset": "veryfast", "tune": "psnr"}
+# With x264's macroblock tree, the bytes depend on what fresh memory holds, at least on CPUs with AVX-512.
+_COLOUR = {"g": "2", "bf": "0", "crf": "18", "preset": "veryfast", "tune": "psnr", "mbtree": "0"}
 _DEPTH = {"g": "2", "bf": "0", "x265-params": "lossless=1:open-gop=0:log-level=error:pools=none"}
 _COPIED = ("h264", "hevc", "av1", "vp9")
 _JOINED = ("av1", "vp9")  # whose key frames start everything afresh, so that runs can follow each other in one file

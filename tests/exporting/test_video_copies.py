@@ -1,5 +1,6 @@
 """Each frame of an exported video is found as LeRobot finds it: by a seek to its time, and by its number."""
 
+import ctypes
 import json
 import re
 
@@ -137,3 +138,15 @@ def test_depth_video_keeps_its_numbers(settings, tmp_path, said):
     back = fetch(export(store, tmp_path / "out", format="lerobot"), tmp_path / "back")
     torch.testing.assert_close(*(everything(own, Windows(0))["depth"] for own in (store, back)), rtol=0, atol=1e-6)
     assert ("Copied 9 frames" if settings == "open-gop=0" else "without loss") in said()
+
+
+def test_encoding_gives_the_same_bytes_whatever_fresh_memory_holds(doom, tmp_path):
+    mallopt, perturb, videos = ctypes.CDLL(None).mallopt, -6, set()  # glibc then fills what it allocates
+    try:
+        for byte in (0x01, 0x3F, 0x80, 0xBE, 0xC0, 0xFF):
+            mallopt(perturb, byte)
+            out = export(doom, tmp_path / str(byte), format="lerobot", fps=35, resize=224, episodes=0)
+            videos.add(next(out.glob("videos/**/*.mp4")).read_bytes())
+    finally:
+        mallopt(perturb, 0)
+    assert len(videos) == 1
